@@ -1,0 +1,5 @@
+"""Cell types, tissue domains and better cell counts from located mRNA molecules."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

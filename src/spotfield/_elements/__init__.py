@@ -1,0 +1,1 @@
+"""How SpatialData holds things: keys, transformations, molecules in, layers out."""

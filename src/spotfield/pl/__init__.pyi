@@ -1,0 +1,16 @@
+from ._clusters import diagnostics as diagnostics
+from ._clusters import diagnostics_pdf as diagnostics_pdf
+from ._clusters import embedding as embedding
+from ._clusters import markers as markers
+from ._clusters import reference_correlations as reference_correlations
+from ._composition import domain_composition as domain_composition
+from ._composition import type_neighborhoods as type_neighborhoods
+from ._field import density as density
+from ._field import maxima as maxima
+from ._field import thresholds as thresholds
+from ._maps import cell_types as cell_types
+from ._maps import domains as domains
+from ._reassignment import assignments as assignments
+from ._reassignment import markers_before_after as markers_before_after
+from ._reassignment import recovery as recovery
+from ._surfaces import rotating_view as rotating_view

@@ -1,0 +1,5 @@
+from ._counts import count_transcripts as count_transcripts
+from ._field import density as density
+from ._field import vector_field as vector_field
+from ._maxima import local_maxima as local_maxima
+from ._normalize import normalize as normalize

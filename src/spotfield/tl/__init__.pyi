@@ -1,0 +1,12 @@
+from ._annotate import annotate as annotate
+from ._cluster import cluster as cluster
+from ._curate import curate_clusters as curate_clusters
+from ._domains import curate_domains as curate_domains
+from ._domains import domains as domains
+from ._filter import filter_map as filter_map
+from ._find_cells import find_cells as find_cells
+from ._label import label_cells as label_cells
+from ._label import label_transcripts as label_transcripts
+from ._map import map_cell_types as map_cell_types
+from ._sparcle import sparcle as sparcle
+from ._ssam import ssam as ssam
