@@ -23,7 +23,7 @@ from spotfield._core.shards import (
     check_extent,
     split_by_shard,
 )
-from spotfield._core.tasks import Spool, keep, load, run, task
+from spotfield._core.tasks import Spool, active_client, keep, load, run, task
 from spotfield._settings import settings
 
 MAX_GENES = 65_535
@@ -119,6 +119,7 @@ class Tiles:
     batches: list[BatchSummary]
     fingerprint: str
     _shards: dict[ShardKey, Delayed] = field(repr=False)
+    _lasting: dict[ShardKey, Delayed] = field(repr=False)
 
     @property
     def ndim(self) -> int:
@@ -134,11 +135,15 @@ class Tiles:
         side = SHARD_MICRONS
         return [(x * side, y * side, (x + 1) * side, (y + 1) * side) for y, x in self._shards]
 
-    def around(self, box: Box, halo: float = 0.0) -> Delayed | None:
-        """A task that gives the `Neighborhood` of a box, or None if no molecule can be near."""
+    def around(self, box: Box, halo: float = 0.0, *, lasting: bool = False) -> Delayed | None:
+        """A task that gives the `Neighborhood` of a box, or None if no molecule can be near.
+
+        A `lasting` task still works once the cluster that sorted the molecules has closed.
+        """
+        shards = self._lasting if lasting else self._shards
         columns = range(int((box[0] - halo) // SHARD_MICRONS), -int(-(box[2] + halo) // SHARD_MICRONS))
         rows = range(int((box[1] - halo) // SHARD_MICRONS), -int(-(box[3] + halo) // SHARD_MICRONS))
-        near = [self._shards[key] for key in itertools.product(rows, columns) if key in self._shards]
+        near = [shards[key] for key in itertools.product(rows, columns) if key in shards]
         return task(_neighborhood, *near) if near else None
 
     def map_windows(
@@ -151,11 +156,11 @@ class Tiles:
         windows: Sequence[Window] | None = None,
         **constants: Any,
     ) -> Iterator[tuple[Window, Any]]:
-        """Yield ``function(neighborhood, *inputs, window=window, **constants)`` for each tile near molecules."""
+        """Yield ``function(neighborhood, *inputs, window, grid, **constants)`` for each tile near molecules."""
         tasks = {}
         for window in grid.whole.split(settings.tile_size) if windows is None else windows:
             if (near := self.around(grid.box(window.grown(halo)))) is not None:
-                tasks[window] = task(function, near, *inputs, window=window, **constants)
+                tasks[window] = task(function, near, *inputs, window=window, grid=grid, **constants)
         return zip(tasks, run(list(tasks.values()), description), strict=True)
 
 
@@ -167,7 +172,8 @@ def tile_rows(
     `check` sees the batches' summaries before the costly half starts, and must refuse an input with no used row.
     """
     pieces_spool, shards_spool = Spool(), Spool()
-    splits = keep([task(_split, batch, spool=pieces_spool) for batch in batches], "Reading molecules")
+    splitting = [task(_split, batch, spool=pieces_spool) for batch in batches]
+    splits = keep(splitting, "Reading molecules")
     summaries: list[BatchSummary] = list(run([task(_second, split) for split in splits], "Reading molecules"))
     check(summaries)
     bounds = np.array([summary.bounds for summary in summaries if summary.bounds is not None])
@@ -191,13 +197,15 @@ def tile_rows(
 
     strays = _strays(sizes)
     keys = sorted(sizes.keys() - strays)
-    merges = []
-    for key in keys:
+
+    def merged(key: ShardKey, splits: list[Delayed]) -> Delayed:
         sources = [index for index, summary in enumerate(summaries) if key in summary.shard_sizes]
         pieces = [task(_piece, splits[index], key=key) for index in sources]
         own = {"recodings": [recodings[index] for index in sources], "offsets": [offsets[index] for index in sources]}
-        merges.append(task(_merge, *pieces, key=key, spool=shards_spool, **own))
-    shards = keep(merges, "Sorting molecules")
+        return task(_merge, *pieces, key=key, spool=shards_spool, **own)
+
+    shards = keep([merged(key, splits) for key in keys], "Sorting molecules")
+    lasting = [merged(key, splitting) for key in keys] if active_client() else shards
     reports = run([task(_second, shard) for shard in shards], "Sorting molecules")
     shard_bounds, checksums, bin_counts = zip(*reports, strict=True)
     return Tiles(
@@ -212,4 +220,5 @@ def tile_rows(
             :16
         ],
         _shards=dict(zip(keys, shards, strict=True)),
+        _lasting=dict(zip(keys, lasting, strict=True)),
     )

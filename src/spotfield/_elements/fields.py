@@ -43,12 +43,15 @@ class Field:
         """For `maps.placed`."""
         return {"grid": asdict(self.grid), "frame": self.frame}
 
+    def slide(self, sdata: SpatialData) -> Slide:
+        return Slide(sdata, self.points, ndim=self.grid.ndim, microns_per_unit=self.microns_per_unit, genes=self.genes)
+
     def open(self, sdata: SpatialData) -> tuple[Slide, Tiles]:
         """The molecules, checked to be the ones that the field was made from."""
         again = "Run `pp.density` and the steps after it again."
         if missing := [key for key in self.points if key not in sdata.points]:
             raise ValueError(f"{self.key!r} was made from the points {listed(missing)}, which are gone. {again}")
-        slide = Slide(sdata, self.points, ndim=self.grid.ndim, microns_per_unit=self.microns_per_unit, genes=self.genes)
+        slide = self.slide(sdata)
         tiles = slide.tiles()
         if tiles.fingerprint != self.molecules:
             raise ValueError(f"The points {listed(self.points)} have changed since {self.key!r} was made. {again}")

@@ -64,7 +64,8 @@ def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] 
         marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
         if not marked and "x_global_px" in sdata.points[keys[0]].columns:
             raise ValueError(
-                f"CosMx coordinates are pixels, whose size varies by instrument. Pass `microns_per_unit`. {USUAL_SCALES}"
+                "CosMx coordinates are pixels, whose size varies by instrument. "
+                f"Pass `microns_per_unit`. {USUAL_SCALES}"
             )
         return Units((1.0, 1.0, 1.0), marked)
     values = np.atleast_1d(given)
