@@ -1,0 +1,96 @@
+import json
+
+import anndata
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+import spatialdata as sd
+from spatialdata.models import Labels2DModel, ShapesModel, TableModel
+from spatialdata.transformations import Affine, Identity
+
+import spotfield as sf
+
+NAMES = ["=1+1", 'L2/3, "IT"', "<b>x</b>"]
+MATRIX = np.array([[0, -2, 100], [3, 0, -50], [0, 0, 1.0]])
+
+
+@pytest.fixture(scope="module")
+def sdata():
+    def placed():
+        return {"global": Identity(), "image": Affine(MATRIX, ("x", "y"), ("x", "y"))}
+
+    def table(obs, region, column, colors):
+        obs = pd.DataFrame(obs).assign(region=pd.Categorical([region] * len(obs["label"])))
+        obs.index = [f"aaaa{i}-1" for i in range(len(obs))]
+        adata = anndata.AnnData(np.eye(len(obs), 2), obs=obs, uns={f"{column}_colors": colors})
+        return TableModel.parse(adata, region=region, region_key="region", instance_key="label")
+
+    colors = ["#ff0000", "#00ff00", "#0000ff"]
+    pixels = np.random.default_rng(0).choice(4, (12, 15), p=[0.1, 0.6, 0.2, 0.1]).astype(np.uint8)
+    cells = gpd.GeoDataFrame(geometry=[shapely.box(i, 0, i + 1, 2) for i in range(5)])
+    groups = pd.Categorical([*NAMES, None, NAMES[1]], NAMES)
+    return sd.SpatialData(
+        labels={"domains": Labels2DModel.parse(pixels, dims=("y", "x"), transformations=placed())},
+        shapes={"cells": ShapesModel.parse(cells, transformations=placed())},
+        tables={
+            "domains_table": table(
+                {"label": [1, 2, 3], "domain": pd.Categorical(NAMES, NAMES)}, "domains", "domain", colors
+            ),
+            "sparcle_table": table(
+                {"label": range(5), "cell_type": groups, "found": np.arange(5) == 4, "note": ["a"] * 5},
+                "cells",
+                "cell_type",
+                colors,
+            ),
+        },
+    )
+
+
+def features(path):
+    found = json.loads(path.read_text())["features"]
+    return [shapely.geometry.shape(one["geometry"]) for one in found], [one["properties"] for one in found]
+
+
+def test_domain_outlines_hold_exactly_their_pixels(sdata, tmp_path):
+    sf.io.export_geojson(sdata, tmp_path / "d.geojson", coordinate_system="image")
+    regions, properties = features(tmp_path / "d.geojson")
+    pixels = sdata["domains"].to_numpy()
+    row, column = np.indices(pixels.shape).reshape(2, -1) + 0.5
+    x, y, _ = MATRIX @ [column, row, np.ones(pixels.size)]
+    for label, region in enumerate(regions, 1):
+        assert region.is_valid
+        np.testing.assert_array_equal(shapely.contains_xy(region, x, y), pixels.ravel() == label)
+    assert shapely.union_all(regions).area == pytest.approx(sum(shapely.area(regions)))
+    assert [one["classification"]["name"] for one in properties] == NAMES
+    assert properties[1]["classification"]["color"] == [0, 255, 0]
+
+
+def test_cell_outlines_carry_their_types(sdata, tmp_path):
+    sf.io.export_geojson(sdata, tmp_path / "c.geojson", key="cells", coordinate_system="image")
+    outlines, properties = features(tmp_path / "c.geojson")
+    assert outlines[1].bounds == (96, -47, 100, -44)
+    assert [one.get("classification", {}).get("name") for one in properties] == [*NAMES, None, NAMES[1]]
+    with pytest.raises(ValueError, match="'image'"):
+        sf.io.export_geojson(sdata, tmp_path / "none.geojson", coordinate_system="pixels")
+    assert [file.name for file in tmp_path.iterdir()] == ["c.geojson"]
+
+
+def test_cell_groups_hold_the_vendors_cells_and_no_formula(sdata, tmp_path):
+    sf.io.export_cell_groups(sdata, tmp_path / "g.csv")
+    assert pd.read_csv(tmp_path / "g.csv").to_dict("list") == {
+        "cell_id": ["aaaa0-1", "aaaa1-1", "aaaa2-1"],
+        "group": ["'=1+1", *NAMES[1:]],
+    }
+    with pytest.raises(ValueError, match="label_cells"):
+        sf.io.export_cell_groups(sdata, tmp_path / "g.csv", table_key="domains_table")
+
+
+def test_h5ad_is_the_table(sdata, tmp_path):
+    before = sdata["sparcle_table"].obs.copy()
+    sf.io.export_h5ad(sdata, tmp_path / "t.h5ad")
+    written = anndata.read_h5ad(tmp_path / "t.h5ad")
+    np.testing.assert_array_equal(written.X, np.eye(5, 2))
+    pd.testing.assert_frame_equal(written.obs, before)
+    pd.testing.assert_frame_equal(sdata["sparcle_table"].obs, before)
