@@ -34,7 +34,7 @@ def find_domains(
     pixel_sizes: Sequence[tuple[float, ...]],
     n_types: int,
     options: DomainOptions,
-    rng: np.random.Generator,
+    seed: int,
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Learn one set of domains for some maps, in each of which at least one pixel has a type (from 1).
 
@@ -45,6 +45,7 @@ def find_domains(
         count_bins(classes, n_types, size, options.step).closed(options.radius / 2)
         for classes, size in zip(maps, pixel_sizes, strict=True)
     ]
+    rng = np.random.default_rng(seed)
     with serial_blas():
         if options.flavor == "paper":
             scores = None
@@ -72,7 +73,7 @@ def find_domains(
 
 
 def renumber(labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """``numbers[labels]``, some rows at a time: indexing would make eight bytes of each pixel, and touch empty space."""
+    """``numbers[labels]`` in parts: indexing at once would take eight bytes a pixel and touch empty space."""
     result = np.zeros(labels.shape, numbers.dtype)
     old, new = labels.reshape(-1), result.reshape(-1)
     for start in range(0, len(old), 2**18):
@@ -90,7 +91,7 @@ def _row_ranges(binned: Sequence[Bins]) -> list[slice]:
 def _link_windows(
     binned: Sequence[Bins], radius: float, n_clusters: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ward linkage of the windows' proportions. Returns each window's cluster, and each cluster's summed proportions."""
+    """Ward linkage of the windows' proportions. Returns their clusters, and each cluster's summed proportions."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
     ranges = _row_ranges(binned)
@@ -103,7 +104,9 @@ def _link_windows(
             for _, counts in windows(bins, radius, np.flatnonzero(linked[rows]))
         ]
     )
-    clusters = fcluster(linkage(sample, "ward"), n_clusters, "maxclust") - 1 if len(sample) > 1 else np.zeros(1, int)
+    clusters = np.zeros(len(sample), int)
+    if np.ptp(sample, axis=0).any():
+        clusters = fcluster(linkage(sample, "ward"), n_clusters, "maxclust") - 1
     # One product then gives the nearest sampled window: p.s - |s|² / 2, since the proportions p sum to 1.
     affinity = np.ascontiguousarray((sample - 0.5 * (sample**2).sum(axis=1, keepdims=True)).T)
     labels = np.zeros(len(linked), np.int64)

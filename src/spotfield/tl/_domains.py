@@ -1,0 +1,213 @@
+"""Tissue domains and their curation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from numbers import Integral, Real
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from spatialdata import SpatialData
+
+from spotfield._core.checks import as_seed, check_choice, check_positive
+from spotfield._core.domains import DomainOptions, find_domains, renumber
+from spotfield._core.edits import Edits, Merges, Name, as_names
+from spotfield._elements.classes import class_names, provenance, read_classes, spacing
+from spotfield._elements.domain_maps import as_found, store_domains
+from spotfield._elements.keys import claim
+from spotfield._elements.maps import label_dtype, read_class_map
+from spotfield._elements.records import Record, fingerprint_of, results
+from spotfield._elements.results import find, transaction
+from spotfield._settings import logger
+
+_STEP = "tl.domains"
+_MAX_DOMAINS = 200
+_MAX_BINS = 20_000_000
+
+
+def domains(
+    sdata: SpatialData,
+    *,
+    labels_key: str | Sequence[str] = "cell_types",
+    radius: float | None = None,
+    step: float | None = None,
+    n_domains: int | None = None,
+    flavor: Literal["refined", "paper"] = "refined",
+    merge_above: float | None = None,
+    merge_touching_above: float | None = None,
+    cells_only: bool | None = None,
+    pixel_size: float | None = None,
+    key_added: str | Sequence[str] = "domains",
+    rng: int | np.random.Generator = 0,
+) -> None:
+    """Divide the tissue into domains, each with its own mix of cell types.
+
+    Parameters
+    ----------
+    sdata
+        An object with a cell-type map: ours, or any labels with a table that has the ``obs`` columns ``label`` and
+        ``cell_type``.
+    labels_key
+        The map, in 2D or 3D. With a list, all maps share one set of domains.
+    radius
+        The radius of a window in µm, by default 100. Lower it for finer domains.
+    step
+        The distance between windows in µm, rounded to whole pixels. By default a fifth of `radius`, and never under
+        a tenth; in the paper's flavor, 10.
+    n_domains
+        The number of domains, at most 200. By default it is chosen from the data; the paper's flavor starts from 15
+        and merges similar ones.
+    flavor
+        ``"refined"`` fits a Potts model whose windows follow the layers. ``"paper"`` clusters the proportions of
+        types in circular or spherical windows by Ward linkage.
+    merge_above
+        Afterwards merge domains whose compositions correlate above this. The paper's flavor takes 0.8 unless
+        `n_domains` is given; 1 turns it off.
+    merge_touching_above
+        Then do the same for domains that touch. The paper's flavor takes 0.6 unless `n_domains` is given.
+    cells_only
+        Label only pixels that have a cell type, and not the tissue between them. By default only the paper's
+        flavor does.
+    pixel_size
+        The side in µm of a pixel of your own map. By default its coordinate system is taken to be in µm.
+    key_added
+        The name of the result, or one for each map. With several maps it is by default ``{map}_domains``.
+    rng
+        Seed or generator.
+
+    Returns
+    -------
+    Adds the labels ``domains``, numbered from the largest and 0 outside the tissue, and ``domains_table`` with a row
+    for each domain: ``X`` holds the share of each cell type, and ``obs`` has ``label``, ``domain``, ``area`` and
+    ``cell_area`` (µm², or µm³ in 3D).
+
+    Examples
+    --------
+    >>> sf.tl.domains(sdata)
+    >>> sf.tl.domains(sdata, n_domains=6, radius=50, key_added="layers")
+    """
+    options = _options(flavor, radius, step, n_domains, merge_above, merge_touching_above, cells_only)
+    sources, keys = as_names(labels_key), as_names(key_added)
+    if len(sources) > 1 and key_added == "domains":
+        keys = [f"{source.removesuffix('_cell_types')}_domains" for source in sources]
+    if not sources or not len(sources) == len(keys) == len(set(keys)):
+        raise ValueError("`key_added` needs one distinct name for each map in `labels_key`.")
+    maps = [read_class_map(sdata, source, pixel_size=pixel_size) for source in sources]
+    points = [one.result.points if one.result else [] for one in maps]
+    for class_map, key, own_points in zip(maps, keys, points, strict=True):
+        claim(sdata, [key, f"{key}_table"], _STEP, own_points)
+        sizes = spacing(class_map)
+        if np.prod(np.multiply(class_map.grid.shape, sizes) / np.maximum(sizes, options.step)) > _MAX_BINS:
+            raise ValueError(
+                f"A step of {options.step:g} µm gives more than {_MAX_BINS:,} windows on {class_map.key!r}. "
+                "Choose a larger `step` and `radius`, or check `pixel_size`."
+            )
+        if class_map.result is None:
+            logger.info(f"{_STEP}: taking a pixel of {class_map.key!r} to be {class_map.grid.pixel_size:.4g} µm")
+
+    types, seed = class_names(*maps), as_seed(rng)
+    classes = [read_classes(one, types).data for one in maps]
+    for source, array in zip(sources, classes, strict=True):
+        if not array.any():
+            raise ValueError(f"No pixel of {source!r} has a cell type. Map the cell types with lower thresholds.")
+    painted, pixels = find_domains(classes, [spacing(one) for one in maps], len(types), options, seed)
+    names = [str(number + 1) for number in range(pixels.shape[1])]
+    if n_domains and len(names) < n_domains:
+        logger.info(f"{_STEP}: only {len(names)} of the {n_domains} domains differ enough to be kept apart")
+    with transaction(sdata):
+        for class_map, key, own_points, labels, counts in zip(maps, keys, points, painted, pixels, strict=True):
+            params = {"labels_key": class_map.key, **asdict(options), "rng": seed}
+            model = {"found_pixels": counts, "found_in": fingerprint_of(keys, pixels)}
+            record = Record(_STEP, params, points=own_points, inputs=provenance(*maps), model=model)
+            store_domains(sdata, key, record, labels, class_map, names=names, types=types, pixels=counts)
+
+
+def curate_domains(
+    sdata: SpatialData,
+    *,
+    domains_key: str = "domains",
+    merge: Merges | None = None,
+    drop: Name | Sequence[Name] | None = None,
+    rename: Mapping[Name, str] | None = None,
+    reset: bool = False,
+) -> None:
+    """Merge, drop and rename domains.
+
+    Calls add up. A name means the domain that has it now or, if there is none, the domain as found. The edits of one
+    call apply in the order of the parameters. Maps that share their domains are all changed alike.
+
+    Parameters
+    ----------
+    sdata
+        An object with domains from :func:`~spotfield.tl.domains`.
+    domains_key
+        The map of domains.
+    merge
+        Lists of names to join, each under its first name, or a dict from a new name to the names that it joins.
+    drop
+        Names whose pixels become background.
+    rename
+        New names by old name. Domains that end with the same name are one domain.
+    reset
+        Start again from the domains as found.
+
+    Returns
+    -------
+    Replaces the labels ``domains`` and ``domains_table``. Labels again run from 1 with no gaps, so look a domain up
+    by its name in ``obs["domain"]``.
+
+    Examples
+    --------
+    >>> sf.tl.curate_domains(sdata, merge={"Pia": ["5", "7"]}, drop="8", rename={"1": "Layer 4"})
+    >>> sf.tl.curate_domains(sdata, reset=True)
+    """
+    edits, model = Edits.parse(merge, drop, rename), find(sdata, domains_key, _STEP).record.model
+    found = [str(number + 1) for number in range(len(model["found_pixels"]))]
+    current = found if reset else [str(name) or None for name in model.get("curated_names", found)]
+    edited = edits.apply(pd.Categorical(current), pd.Categorical(found), "domain")
+    codes, names = pd.factorize(edited)
+    if not len(names):
+        raise ValueError("That would drop every domain. Keep at least one.")
+    numbers = np.append(0, codes + 1).astype(label_dtype(len(names)))
+    members = codes == np.arange(len(names))[:, None]
+
+    with transaction(sdata):
+        for result in [one for one in results(sdata) if one.record.model.get("found_in") == model["found_in"]]:
+            class_map = read_class_map(sdata, result.key, "domain")
+            params = {**result.record.params, "labels_key": result.current(result.record.params["labels_key"])}
+            inputs = {result.current(key): used for key, used in result.record.inputs.items()}
+            record = replace(result.record, params=params, points=result.points, inputs=inputs)
+            labels = renumber(as_found(class_map, record.model), numbers)
+            record.model["curated_names"] = np.array([name or "" for name in edited])
+            pixels, types = members @ record.model["found_pixels"], list(result.table.var_names)
+            store_domains(sdata, result.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
+
+
+def _options(
+    flavor: Literal["refined", "paper"],
+    radius: float | None,
+    step: float | None,
+    n_domains: int | None,
+    merge_above: float | None,
+    merge_touching_above: float | None,
+    cells_only: bool | None,
+) -> DomainOptions:
+    check_choice("flavor", flavor, ("refined", "paper"))
+    check_positive(radius=radius, step=step)
+    if n_domains is not None and not (isinstance(n_domains, Integral) and 1 <= n_domains <= _MAX_DOMAINS):
+        raise ValueError(f"`n_domains` must be a whole number from 1 to {_MAX_DOMAINS}, not {n_domains!r}.")
+    for name, value in (("merge_above", merge_above), ("merge_touching_above", merge_touching_above)):
+        if value is not None and not (isinstance(value, Real) and -1 <= value <= 1):
+            raise ValueError(f"`{name}` is a correlation and must lie between -1 and 1, not {value!r}.")
+    radius, paper = float(radius or 100), flavor == "paper"
+    if paper and n_domains is None:
+        merge_above = 0.8 if merge_above is None else merge_above
+        merge_touching_above = 0.6 if merge_touching_above is None else merge_touching_above
+    # The refined flavor interpolates its borders, so a finer step would only cost time.
+    step = float(step or min(10, radius)) if paper else max(step or radius / 5, radius / 10)
+    if step > 2 * radius:
+        raise ValueError(
+            f"Windows of radius {radius:g} µm at steps of {step:g} µm leave gaps. Choose a smaller `step`."
+        )
+    cells_only = paper if cells_only is None else bool(cells_only)
+    return DomainOptions(flavor, radius, step, n_domains, merge_above, merge_touching_above, cells_only)
