@@ -1,0 +1,96 @@
+"""From a fitted block to each molecule's likeliest cell."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from spotfield._core.bodies import XX, XY, YY, Bodies, add_up
+from spotfield._core.posterior import Posterior
+
+# A cell's outline is drawn around its molecules within this many radii; the others have drifted from it.
+_BODY = 1.1
+# With full distrust, the weight that distance takes from the ellipse and from the gene; and how steeply the odds
+# fall with distance, being even at `_EVEN_RIMS` times the median distance of dangling molecules.
+_FROM_SHAPE, _FROM_GENE, _STEEPNESS, _EVEN_RIMS = 0.7, 0.6, 4.2, 0.8
+
+
+class Decision(NamedTuple):
+    """By molecule of the block."""
+
+    cell: np.ndarray  #: a row of the cells that were chosen among, or -1
+    probability: np.ndarray
+    shaping: np.ndarray  #: whether it lies in that cell's body
+
+
+def distrust(model: Posterior) -> float:
+    """From 0 to 1, how little the molecules show where cells end.
+
+    That is so where density fades with no rim and, besides, much of the tissue belongs to no segmented cell.
+    """
+    points, cells = model.points, model.cells
+    explained = np.zeros(len(model.total), np.float32)
+    add_up(cells.point, cells.rate, explained)
+    unexplained = 1 - (points.weight * explained / model.total).sum(dtype=float) / max(
+        points.weight.sum(dtype=float), 1
+    )
+    return float(np.clip((0.52 - model.shapes.sharpness) / 0.1, 0, 1) * np.clip((unexplained - 0.2) / 0.1, 0, 1))
+
+
+def choose_segments(model: Posterior) -> Decision:
+    """The likeliest of the block's segments. Segmented molecules keep theirs, with certainty."""
+    cells, rate, total = model.cells, model.cells.rate, model.total
+    if doubt := distrust(model):
+        others = model.background.copy()
+        add_up(model.missed.point, model.missed.rate, others)
+        spatial = np.maximum(cells.spatial, np.float32(1e-20))
+        nearness = np.float32(_EVEN_RIMS * model.shapes.rim + 1) / (cells.distance + 1)
+        rate = (spatial / others[cells.point]) ** np.float32(1 - doubt * _FROM_SHAPE)
+        rate *= (cells.rate / spatial) ** np.float32(1 - doubt * _FROM_GENE) * nearness ** np.float32(
+            doubt * _STEEPNESS
+        )
+        total = np.ones(len(total), np.float32)
+        add_up(cells.point, rate, total)
+    decision = _decide(model, cells, model.block.cell, rate, total)
+    fixed = model.fixed >= 0
+    np.copyto(decision.cell, model.fixed, where=fixed)
+    decision.probability[fixed] = 1
+    return decision
+
+
+def choose_missed(model: Posterior) -> Decision:
+    """The likeliest of the unsegmented cells."""
+    return _decide(model, model.missed, np.arange(len(model.missed)), model.missed.rate, model.total)
+
+
+def _decide(model: Posterior, bodies: Bodies, names: np.ndarray, rate: np.ndarray, total: np.ndarray) -> Decision:
+    n, points = len(model.fixed), model.points
+    decision = Decision(np.full(n, -1, np.int32), np.zeros(n, np.float32), np.zeros(n, bool))
+    _choose(
+        (bodies.starts, bodies.point, rate),
+        (points.x, points.y, points.row, total),
+        (np.argsort(names, kind="stable"), names.astype(np.int64), bodies.centres, bodies.state),
+        tuple(decision),
+    )
+    return decision
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _choose(pairs: tuple, points: tuple, bodies: tuple, decision: tuple) -> None:
+    """Parts of one cell have one name and are visited in a row, so that their rates add."""
+    starts, point, rate = pairs
+    x, y, rows, total = points
+    order, names, centres, state = bodies
+    best, probability, shaping = decision
+    summed, summed_for = np.zeros(len(x), np.float32), np.full(len(x), -1)
+    for cell in order:
+        xx, xy, yy = state[cell, XX], state[cell, XY], state[cell, YY]
+        rim = 4 * _BODY**2 * (xx * yy - xy * xy)
+        for j in range(starts[cell], starts[cell + 1]):
+            i = point[j]
+            summed[i] = rate[j] / total[i] + summed[i] * (summed_for[i] == names[cell])
+            summed_for[i] = names[cell]
+            if rows[i] >= 0 and summed[i] > probability[rows[i]]:
+                u, v = x[i] - centres[cell, 0], y[i] - centres[cell, 1]
+                best[rows[i]], probability[rows[i]] = cell, min(summed[i], 1)
+                shaping[rows[i]] = yy * u * u - 2 * xy * u * v + xx * v * v < rim
