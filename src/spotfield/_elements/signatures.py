@@ -1,9 +1,9 @@
 """Reference signatures, from the forms in which users hold them, matched to a slide's genes."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from spotfield._core.checks import listed
 from spotfield._core.clustering import balanced_sample, centroids
 from spotfield._core.normalization import Normalization, fit_normalization
+from spotfield._elements.batches import as_text
+from spotfield._elements.records import fingerprint_of
 from spotfield._settings import logger
 
 # Cells kept for normalising, as a number of dense values; the means use every cell.
@@ -44,8 +47,7 @@ class Reference:
     @property
     def fingerprint(self) -> str:
         """A hash of the names, genes and values."""
-        content = repr((self.names, self.genes)).encode() + self.profiles.astype(np.float32).tobytes()
-        return hashlib.blake2b(content, digest_size=8).hexdigest()
+        return fingerprint_of(self.names, self.genes, self.profiles.astype(np.float32))
 
     def normalized(self, model: Normalization) -> np.ndarray:
         """Types by shared genes, comparable with vectors under ``model``, which was fitted on all the slide's genes."""
@@ -83,7 +85,7 @@ def read_signatures(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
     if not np.isfinite(values.data).all():
         broken = np.unique(matches[matches >= 0][values.indices[~np.isfinite(values.data)]])
         raise ValueError(
-            f"The signatures have missing or infinite values for {listing(genes[i] for i in broken)}. "
+            f"The signatures have missing or infinite values for {listed([genes[i] for i in broken])}. "
             "Fill them in (with fillna(0) if they mean no expression) or remove those genes."
         )
     scaled = bool(values.nnz and values.data.min() < 0)
@@ -98,7 +100,7 @@ def read_signatures(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
     if not expressed.any():
         raise ValueError("The signatures are zero for every gene that they share with the slide.")
     if not expressed.all():
-        logger.warning(f"Leaving out types that express none of the shared genes: {listing(names[~expressed])}.")
+        logger.warning(f"Leaving out types that express none of the shared genes: {listed(names[~expressed])}.")
     types = row_types.set_categories(names[expressed]).codes
     cells = None if scaled else _single_cells(values, types)
     shared = [genes[i] for i in positions]
@@ -115,15 +117,18 @@ def match_genes(names: Iterable[Any], genes: Sequence[str]) -> np.ndarray:
     return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in cleaned], np.int64)
 
 
-def listing(names: Iterable[Any], limit: int = 10) -> str:
-    """The first few names, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(repr(str(name)) for name in names[:limit]) + more
+def gene_positions(names: Sequence[Any], genes: Sequence[str]) -> np.ndarray:
+    """The positions of genes that a user named, all of which must exist."""
+    positions = match_genes(names, genes)
+    if unknown := [_text(name) for name, position in zip(names, positions, strict=True) if position < 0]:
+        similar = get_close_matches(unknown[0], genes)
+        hint = f"Did you mean {listed(similar)}?" if similar else f"Its genes are {listed(genes)}."
+        raise ValueError(f"The slide has no gene {listed(unknown)}. {hint}")
+    return positions
 
 
 def _text(name: Any) -> str:
-    return (name.decode() if isinstance(name, bytes) else str(name)).strip()
+    return as_text(name).strip()
 
 
 def _n_shared(names: Iterable[Any], genes: Sequence[str]) -> int:
@@ -146,7 +151,7 @@ def _from_anndata(adata: AnnData, groupby: str | None, genes: list[str]) -> tupl
     if groupby not in adata.obs:
         raise ValueError(
             f"groupby must name the column of the signatures' obs that holds the cell types, not {groupby!r}. "
-            f"Its columns are: {listing(adata.obs.columns, 30) or 'none'}."
+            f"Its columns are: {listed(adata.obs.columns, 30) or 'none'}."
         )
     adata = adata.to_memory() if adata.isbacked else adata
     sources = [(adata.X, adata.var), (adata.layers.get("counts"), adata.var)]
@@ -178,7 +183,7 @@ def _from_frame(frame: pd.DataFrame, groupby: str | None, genes: list[str]) -> t
     if frame.index.nlevels > 1 or frame.columns.nlevels > 1:
         raise ValueError("The signatures have several levels of labels. Keep one for the types and one for the genes.")
     if not _n_shared(frame.columns, genes):
-        raise _no_shared_genes(f"columns {listing(frame.columns, 4)} and rows {listing(frame.index, 4)}", genes)
+        raise _no_shared_genes(f"columns {listed(frame.columns, 4)} and rows {listed(frame.index, 4)}", genes)
     try:
         values = frame.to_numpy(float, na_value=np.nan)
     except (TypeError, ValueError) as error:
@@ -187,29 +192,29 @@ def _from_frame(frame: pd.DataFrame, groupby: str | None, genes: list[str]) -> t
             "and check the file's decimal mark."
         ) from error
     if groupby is None and frame.index.has_duplicates:
-        logger.info(f"Averaging repeated types: {listing(frame.index[frame.index.duplicated()].unique())}.")
+        logger.info(f"Averaging repeated types: {listed(frame.index[frame.index.duplicated()].unique())}.")
     return values, _types(frame.index), frame.columns
 
 
 def _no_shared_genes(described: str, genes: list[str]) -> ValueError:
     return ValueError(
-        f"The signatures share no genes with the slide. They have {described}; the slide has {listing(genes, 4)}. "
+        f"The signatures share no genes with the slide. They have {described}; the slide has {listed(genes, 4)}. "
         "Use the same kind of gene name in both."
     )
 
 
 def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], positions: np.ndarray) -> None:
     if not len(positions):
-        raise _no_shared_genes(listing(columns, 4), genes)
+        raise _no_shared_genes(listed(columns, 4), genes)
     if len(positions) == 1 < len(genes):
         raise ValueError(
             f"The signatures share only the gene {genes[positions[0]]!r} with the slide, and one gene cannot tell "
             "types apart. Use the same kind of gene name in both."
         )
     if missing := [genes[i] for i in np.setdiff1d(np.arange(len(genes)), positions)]:
-        logger.warning(f"{len(missing):,} of {len(genes):,} genes are not in the signatures: {listing(missing)}.")
+        logger.warning(f"{len(missing):,} of {len(genes):,} genes are not in the signatures: {listed(missing)}.")
     if len(extra := columns[matches < 0]):
-        logger.info(f"{len(extra):,} genes of the signatures are not on the slide: {listing(extra)}.")
+        logger.info(f"{len(extra):,} genes of the signatures are not on the slide: {listed(extra)}.")
 
 
 def _probe(values: Any) -> np.ndarray:

@@ -1,0 +1,99 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+from spatialdata import SpatialData
+
+from spotfield._core.checks import listed
+from spotfield._core.edits import Edits, Merges, Name, as_mapping, as_names, new_name
+from spotfield._core.rescue import marker_rows
+from spotfield._elements.clusters import BEFORE_ANNOTATION, RESCUED_OUTLIER, Clusters, as_groups
+from spotfield._elements.signatures import gene_positions
+from spotfield._settings import logger
+from spotfield.tl._map import remap
+
+
+def curate_clusters(
+    sdata: SpatialData,
+    *,
+    maxima_key: str = "maxima",
+    merge: Merges | None = None,
+    drop: Name | Sequence[Name] | None = None,
+    rename: Mapping[Name, str] | None = None,
+    rescue: Mapping[str, str | Sequence[str]] | None = None,
+    reset: bool = False,
+) -> None:
+    """Merge, drop and rename clusters, or rescue a type from its marker genes.
+
+    Calls add up. A name means the cell type that has it now or, if there is none, the original cluster.
+    The edits of one call apply in the order of the parameters.
+
+    Parameters
+    ----------
+    sdata
+        An object with clusters from :func:`~spotfield.tl.cluster`.
+    maxima_key
+        The maxima that were clustered.
+    merge
+        Lists of names to join, each under its first name, or a dict from a new name to the names that it joins.
+    drop
+        Names to leave out of the map. Their pixels go to other types or to none.
+    rename
+        New names by old name. Types that end with the same name are one type.
+    rescue
+        Marker genes by the name of a new type. It takes the vectors that are high in those genes and resemble each
+        other more than their own clusters, outliers and dropped vectors included.
+    reset
+        Start again from the original clusters, undoing all curation and annotation.
+
+    Returns
+    -------
+    Nothing. Sets ``obs["cell_type"]`` of ``{maxima_key}_table``, missing where dropped, and makes the de novo maps of
+    these maxima again. ``obs["cluster"]`` stays as found. Rescued outliers move from ``obs["outlier"]`` to
+    ``obs["rescued_outlier"]`` until a reset.
+
+    Examples
+    --------
+    >>> sf.tl.curate_clusters(sdata, merge={"Pyramidal": ["0", "2"]}, drop=["7"], rename={"1": "Oligodendrocyte"})
+    >>> sf.tl.curate_clusters(sdata, rescue={"Sst Chodl": ["Chodl", "Nos1"]})
+    >>> sf.tl.curate_clusters(sdata, reset=True)
+    """
+    clusters = Clusters.find(sdata, maxima_key)
+    edits = Edits.parse(merge, drop, rename)
+    markers = {new_name(name): as_names(genes) for name, genes in as_mapping("rescue", rescue).items()}
+    found = clusters.groups("cluster")
+    labels = edits.apply(found if reset else clusters.groups(), found, "cell type or cluster")
+
+    history = [] if reset else clusters.history
+    if edits or markers:
+        history = [*history, {"step": "tl.curate_clusters", **asdict(edits), "rescue": markers}]
+    with clusters.curating():
+        obs = clusters.table.obs
+        if reset and RESCUED_OUTLIER in obs:
+            obs["outlier"] |= obs.pop(RESCUED_OUTLIER)
+        if BEFORE_ANNOTATION in obs and not (history and history[-1]["step"] == "tl.annotate"):
+            del obs[BEFORE_ANNOTATION]
+        for name, genes in markers.items():
+            rows = _rescued_rows(clusters, labels, name, genes)
+            labels[rows] = name
+            obs[RESCUED_OUTLIER] = obs.get(RESCUED_OUTLIER, False) | (obs["outlier"] & rows)
+            obs["outlier"] &= ~rows
+        if pd.isna(labels[~clusters.outlier]).all():
+            raise ValueError("That would drop every cluster. Keep at least one.")
+        clusters.set_cell_types(labels, history, clusters.reference)
+        n_types = len(clusters.groups().categories)
+        logger.info(f"tl.curate_clusters: {clusters.result.table_key!r} has {n_types} cell types")
+        remap(sdata, clusters.result.key)
+
+
+def _rescued_rows(clusters: Clusters, labels: np.ndarray, name: str, genes: list[str]) -> np.ndarray:
+    if not genes:
+        raise ValueError(f"`rescue` needs at least one marker gene for {name!r}.")
+    positions = gene_positions(genes, list(clusters.table.var_names))
+    detected = np.asarray((clusters.table.X[:, positions] > 0).sum(axis=1)).ravel()
+    rows = marker_rows(clusters.normalized, as_groups(labels).codes, positions, 2 * detected > len(positions))
+    if not rows.any():
+        raise ValueError(f"No vector is high in {listed(genes)} together, so {name!r} cannot be rescued from them.")
+    logger.info(f"tl.curate_clusters: rescued {rows.sum():,} vectors as {name!r}")
+    return rows
