@@ -137,7 +137,10 @@ def merge_correlated(normalized: np.ndarray, labels: np.ndarray, threshold: floa
 
 
 def medoid_outliers(normalized: np.ndarray, labels: np.ndarray, min_correlation: float) -> np.ndarray:
-    """Rows that correlate under ``min_correlation`` with their cluster's medoid. Noise rows count as outliers."""
+    """Rows that correlate under ``min_correlation`` with their cluster's medoid. Noise rows count as outliers.
+
+    No cluster loses more than half of its rows: on a large panel every correlation is low.
+    """
     outliers = labels < 0
     for label in np.unique(labels[~outliers]):
         members = np.flatnonzero(labels == label)
@@ -145,7 +148,8 @@ def medoid_outliers(normalized: np.ndarray, labels: np.ndarray, min_correlation:
         # The row most correlated with all others is the one most aligned with their sum.
         total = np.sum([standardize(normalized[block]).sum(axis=0) for block in blocks], axis=0)
         medoid = members[_project(normalized, blocks, total).argmax()]
-        outliers[members] = _project(normalized, blocks, standardize(normalized[[medoid]])[0]) < min_correlation
+        correlation = _project(normalized, blocks, standardize(normalized[[medoid]])[0])
+        outliers[members] = correlation < min(min_correlation, np.median(correlation))
         outliers[medoid] = False
     return outliers
 
