@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import njit
 
 MAX_PIXELS = 2_000_000_000
 
@@ -117,3 +118,16 @@ class Raster:
         values = np.zeros(len(coords), self.data.dtype)
         values[inside] = self.data[tuple(indices.T)]
         return values
+
+
+@njit(nogil=True, cache=True)
+def _count(labels: np.ndarray, counts: np.ndarray) -> None:
+    for index in range(len(labels)):
+        counts[index & 3, labels[index]] += 1
+
+
+def count_labels(labels: np.ndarray, n_classes: int) -> np.ndarray:
+    """Pixels of each label from 0 to `n_classes`. `bincount` would copy a whole slide as int64."""
+    counts = np.zeros((4, n_classes + 1), np.int64)  # runs of one label would wait on a single counter
+    _count(labels.ravel(), counts)
+    return counts.sum(axis=0)

@@ -28,6 +28,13 @@ def kernel_height(bandwidth: float, grid: Grid) -> float:
     return float((2 * np.pi * (bandwidth / grid.pixel_size) ** 2) ** (-grid.ndim / 2))
 
 
+def paper_thresholds(bandwidth: float, grid: Grid) -> tuple[float, float]:
+    """The paper's least values for one gene and for all, scaled from its kernel of 2.5 pixels to this one."""
+    gene, total = (0.027, 0.04) if grid.ndim == 2 else (0.0055, 0.0035)
+    height = (2.5 * grid.pixel_size / bandwidth) ** grid.ndim
+    return gene * height, total * height
+
+
 def count_scale(bandwidth: float, grid: Grid) -> float:
     """The kernel's effective size in pixels. A field value times this has a count's variance."""
     return float((4 * np.pi * (bandwidth / grid.pixel_size) ** 2) ** (grid.ndim / 2))

@@ -12,7 +12,7 @@ from spotfield._core.tasks import run, task
 from spotfield._core.tiles import Tiles
 from spotfield._settings import settings
 
-_CELL = 4  # pixels a side in the index of molecules
+CELL = 4  # pixels a side in the index of molecules
 
 
 def lottery(indices: np.ndarray, seed: int) -> np.ndarray:
@@ -75,8 +75,8 @@ def _vectors(
 ) -> None:
     for place in range(len(places)):
         x, y, z = places[place, 0], places[place, 1], places[place, 2]
-        first, last = (x - radius) // _CELL, (x + radius) // _CELL
-        for line in range((y - radius) // _CELL, (y + radius) // _CELL + 1):
+        first, last = (x - radius) // CELL, (x + radius) // CELL
+        for line in range((y - radius) // CELL, (y + radius) // CELL + 1):
             for at in range(starts[line * cells_across + first], starts[line * cells_across + last + 1]):
                 dx, dy, dz = x - pixels[at, 0], y - pixels[at, 1], z - pixels[at, 2]
                 if max(abs(dx), abs(dy), abs(dz)) <= radius:
@@ -90,13 +90,13 @@ class IndexedMolecules:
     def __init__(self, near: Neighborhood, window: Window, grid: Grid, sigma: float) -> None:
         self.table, self.radius = stamps(sigma), radius_of(sigma)
         # Cells lie at the same places whatever the window, so sums run in the same order.
-        outer = window.grown(self.radius + _CELL)
-        self.corner = np.array([outer.left // _CELL * _CELL, outer.top // _CELL * _CELL, 0], np.int32)
+        outer = window.grown(self.radius + CELL)
+        self.corner = np.array([outer.left // CELL * CELL, outer.top // CELL * CELL, 0], np.int32)
         molecules = near.gather(grid.box(window.grown(self.radius)))
         pixels, rows = locate(molecules.coords, np.array(grid.origin), grid.pixel_size, len(self.table))
         pixels -= self.corner
-        self.cells_across, cells_down = outer.shape[1] // _CELL + 3, outer.shape[0] // _CELL + 3
-        cells = pixels[:, 1] // _CELL * np.int32(self.cells_across) + pixels[:, 0] // _CELL
+        self.cells_across, cells_down = outer.shape[1] // CELL + 3, outer.shape[0] // CELL + 3
+        cells = pixels[:, 1] // CELL * np.int32(self.cells_across) + pixels[:, 0] // CELL
         order, self.starts = counting_order(cells, self.cells_across * cells_down)
         self.pixels, self.rows = pixels.take(order, axis=0), rows.take(order, axis=0)
         self.genes, self.counts = molecules.genes[order], molecules.counts[order]

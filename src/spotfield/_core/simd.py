@@ -173,6 +173,12 @@ def _first_equal(builder: Any, a: Any, b: Any) -> Any:
     return builder.zext(builder.cttz(mask, ir.IntType(1)(0)), ir.IntType(64))
 
 
+def _outer_product(builder: Any, a: Any, b: Any) -> Any:
+    lanes = range(LANES)
+    return builder.fmul(_shuffled(builder, a, [i // 4 for i in lanes]), _shuffled(builder, b, [i % 4 for i in lanes]))
+
+
+outer_product = _binary(_outer_product)  # of the first four lanes of each, row by row
 maximum = _binary(_larger)
 minimum = _binary(_smaller)
 sqrt = _unary(lambda builder, a: _call(builder, "sqrt", a))
@@ -198,3 +204,4 @@ _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
+_define(operator.iadd, "fadd")

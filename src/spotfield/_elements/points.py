@@ -3,7 +3,9 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import dask
@@ -29,6 +31,19 @@ _GENE_COLUMNS = ("gene", "feature_name", "target", "genes", "gene_name", "geneid
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
 _latest: dict[tuple, Tiles] = {}
+_holding: ContextVar[bool] = ContextVar("holding", default=False)
+
+
+@contextmanager
+def holding_tiles() -> Iterator[None]:
+    """Keep every slide's sorted molecules during the block, not only the last one's."""
+    token = _holding.set(True)
+    try:
+        yield
+    finally:
+        _holding.reset(token)
+        for name in list(_latest)[:-1]:
+            _latest.pop(name, None)
 
 
 def _gene_column(points: dd.DataFrame, key: str) -> str:
@@ -133,7 +148,8 @@ class Slide:
         )
         name = (repr(signature),)
         if (tiles := _latest.get(name)) is None:
-            _latest.clear()
+            if not _holding.get():
+                _latest.clear()
             tiles = self._tile(self.batches(n_parts=self._parts_for_all_cores()))
             _latest[name] = tiles
             for points in self.points.values():

@@ -20,9 +20,6 @@ from spotfield._elements.records import Record
 from spotfield._elements.results import annotating, store
 from spotfield._settings import logger
 
-# The paper's thresholds for one gene and for all, by dimension, at its bandwidth of 2.5 pixels.
-_PAPER_THRESHOLDS = {2: (0.027, 0.04), 3: (0.0055, 0.0035)}
-
 # The normalised vectors are dense, and must fit in memory.
 _MOST_VALUES, _MOST_VECTORS = 60_000_000, 200_000
 
@@ -117,8 +114,7 @@ def add_maxima(
     first = next(iter(fields.values()))
     points = [name for field in fields.values() for name in field.points]
     claim(sdata, [*fields, f"{key}_table"], "pp.local_maxima", points)
-    defaults = np.array(_PAPER_THRESHOLDS[first.grid.ndim])
-    defaults *= (2.5 * first.grid.pixel_size / first.bandwidth) ** first.grid.ndim
+    defaults = kde.paper_thresholds(first.bandwidth, first.grid)
     params = {
         "gene_threshold": float(defaults[0] if gene_threshold is None else gene_threshold),
         "total_threshold": float(defaults[1] if total_threshold is None else total_threshold),

@@ -1,0 +1,117 @@
+"""Cell types, and their number, from the data: too many clusters, refined on molecules and pruned."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from spotfield._core.clustering import centroids
+from spotfield._core.neighbors import serial_blas, unit_rows
+from spotfield._core.patches import Patches
+from spotfield._core.profiles import Learner, estimate_ratios, likeliest
+from spotfield._core.pruning import frequencies, prune
+
+_MOST_CLUSTERS = 96
+_VECTORS_A_CLUSTER = 20
+_MOST_VECTORS = 40_000
+_DIMENSIONS = 48
+_LEAST_MOLECULES = 100
+
+
+def _principal_components(vectors: sparse.csr_matrix, n: int, rng: np.random.Generator) -> np.ndarray:
+    """Of Pearson residuals under a multinomial, by subspace iteration that keeps the counts sparse."""
+    totals = np.asarray(vectors.sum(axis=1)).ravel()
+    overall = frequencies(np.asarray(vectors.sum(axis=0)).ravel())
+    # The offset keeps single molecules of rare genes from making components of their own.
+    gene_scale = (1 / np.sqrt(overall + 5 / totals.sum())).astype(np.float32)
+    scaled = sparse.diags(totals**-0.5) @ vectors @ sparse.diags(gene_scale)
+    rows, columns = np.sqrt(totals), overall * gene_scale
+    n = min(n, *vectors.shape)
+    axes = rng.standard_normal((vectors.shape[1], n), np.float32)
+    with serial_blas():
+        for _ in range(4):
+            scores = scaled @ axes - np.outer(rows, columns @ axes)
+            axes = np.linalg.qr(scaled.T @ scores - np.outer(columns, rows @ scores))[0].astype(np.float32)
+        scores = scaled @ axes - np.outer(rows, columns @ axes)
+        return scores @ np.linalg.eigh(scores.T @ scores)[1][:, ::-1]
+
+
+def _k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """By angle. Seeds are drawn far from one another, which favours rare types."""
+    points = unit_rows(points).astype(np.float32)
+    centres, distance = [], np.ones(len(points))
+    with serial_blas():
+        for _ in range(k):
+            weights = distance**4 + 1e-12
+            centres.append(points[rng.choice(len(points), p=weights / weights.sum())])
+            distance = np.minimum(distance, np.maximum(1 - points @ centres[-1], 0))
+        labels = (points @ np.transpose(centres)).argmax(axis=1)
+        for _ in range(8):
+            labels = (points @ unit_rows(centroids(points, labels)).T).argmax(axis=1)
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _sums(vectors: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
+    return (centroids(vectors, labels) * np.bincount(labels)[:, None]).astype(np.float32)
+
+
+def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> np.ndarray:
+    """Relabel and prune until nothing goes. Returns counts by type and gene."""
+    patches, n, calm = learner.patches, len(ratios), -free_rounds
+    labels, _ = learner.label(ratios)
+    while True:
+        counts = patches.count(labels, n)
+        if calm >= 0:
+            fate = prune(counts, learner.overall, min_bits, _LEAST_MOLECULES)
+            if len(kept := np.flatnonzero(fate == np.arange(n))) < n:
+                numbers = np.append(np.where(fate < 0, -1, np.searchsorted(kept, fate)), -1).astype(np.int32)
+                labels, n, calm = numbers[labels], len(kept), -1
+                counts = patches.count(labels, n)
+        calm += 1
+        if calm > 1:
+            return counts.sum(axis=0)
+        labels = learner.relabel(labels, counts)
+
+
+def _split(vectors: sparse.csr_matrix, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Cut each cluster in two across its first principal component."""
+    halves = 2 * labels
+    for label in np.flatnonzero(np.bincount(labels) >= _VECTORS_A_CLUSTER):
+        members = np.flatnonzero(labels == label)
+        halves[members] += _principal_components(vectors[members], 3, rng)[:, 0] > 0
+    return np.unique(halves, return_inverse=True)[1]
+
+
+def discover_types(
+    vectors: sparse.csr_matrix, sample: Callable[[np.ndarray], Patches], min_bits: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Signatures as ratios, from vectors on the scale of counts.
+
+    `sample` gives patches that include the places of the vectors whose positions it is given.
+    """
+    totals = np.asarray(vectors.sum(axis=1)).ravel()
+    # Most faint maxima are a few background molecules.
+    typical = np.sum(totals**2) / totals.sum()
+    rows = np.flatnonzero(totals >= 0.25 * typical)
+    if len(rows) > _MOST_VECTORS:
+        rows = np.sort(rng.choice(rows, _MOST_VECTORS, replace=False))
+    vectors = vectors[rows]
+    k = int(np.clip(len(rows) // _VECTORS_A_CLUSTER, 2, _MOST_CLUSTERS))
+    labels = _k_means(_principal_components(vectors, _DIMENSIONS, rng), k, rng)
+    shuffled = rng.permutation(len(rows))
+    examples = np.concatenate([shuffled[labels[shuffled] == label][:4] for label in range(labels.max() + 1)])
+    learner = Learner(sample(rows[examples]))
+
+    def ratios_of(counts: np.ndarray) -> np.ndarray:
+        return estimate_ratios(counts, learner.overall)
+
+    counts = _settle(learner, ratios_of(_sums(vectors, labels)), min_bits, 2)
+    # Related types that started in one cluster come apart once the others are out of the way.
+    while len(counts) < _MOST_CLUSTERS:
+        labels = _split(vectors, likeliest(vectors, ratios_of(counts))[0], rng)
+        again = _settle(learner, ratios_of(_sums(vectors, labels)), min_bits, 3)
+        gained = len(again) - len(counts)
+        counts = again if gained >= 0 else counts
+        if gained <= len(counts) // 10:
+            break
+    return ratios_of(counts)

@@ -1,0 +1,212 @@
+"""A bounded sample of the slide's molecules, on which signatures are fitted.
+
+Each molecule is labelled by its neighbours alone. Its own gene is then independent of its label given its true type,
+so the genes that a label collects are an honest estimate of a signature.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from spotfield._core.canvas import Canvas, gaussian_weights
+from spotfield._core.channels import NEVER, best_channel, channel_offsets, deposit
+from spotfield._core.grid import Grid, Window
+from spotfield._core.maxima import lottery
+from spotfield._core.shards import BIN_MICRONS, BINS_PER_SIDE, SHARD_MICRONS, Neighborhood
+from spotfield._core.simd import LANES, lane_max, lanes_of, load, maximum, splat, store
+from spotfield._core.tasks import run, task
+from spotfield._core.tiles import Tiles
+
+SIDE = 64  # µm
+_PER_SHARD = SHARD_MICRONS // SIDE
+
+#: The share of the tissue's overall gene frequencies in every signature, for strays from other cells.
+STRAY_SHARE = 0.15
+
+# A pixel is one bandwidth wide, and binning has already blurred a little.
+_WEIGHTS = gaussian_weights(0.92, 2.5)
+_GAP = len(_WEIGHTS) // 2
+_PIXELS_A_STRIP = 16_384
+
+
+def evidence_table(ratios: np.ndarray) -> np.ndarray:
+    """Log-likelihood ratios, genes by types, from types' gene frequencies over the tissue's."""
+    return lanes_of(np.log(ratios.T.astype(np.float32) * np.float32(1 - STRAY_SHARE) + np.float32(STRAY_SHARE)))
+
+
+def patch_sizes(tiles: Tiles) -> tuple[np.ndarray, np.ndarray]:
+    """The row and column of each square that holds molecules, and how many."""
+    bins = SIDE // BIN_MICRONS
+    counts = np.array(list(tiles.bin_counts.values())).reshape(-1, _PER_SHARD, bins, BINS_PER_SIDE // bins, bins)
+    counts = counts.sum(axis=(2, 4))
+    shard, row, column = np.nonzero(counts)
+    squares = np.array(list(tiles.bin_counts))[shard] * _PER_SHARD + np.column_stack([row, column])
+    return squares, counts[shard, row, column]
+
+
+def _cut(near: Neighborhood, squares: np.ndarray, floor: float, size: float, side: int, planes: int) -> list[tuple]:
+    pieces = []
+    for row, column in squares.tolist():
+        molecules = near.gather((column * SIDE, row * SIDE, (column + 1) * SIDE, (row + 1) * SIDE))
+        corner = (column * SIDE, row * SIDE, floor)[: molecules.coords.shape[1]]
+        canvas = Canvas(Grid(corner, size, (planes, side, side)[-len(corner) :]))
+        canvas.move(Window(0, side, 0, side))
+        pieces.append((canvas.pixels(molecules.coords), molecules.genes, molecules.counts))
+    return pieces
+
+
+@njit(nogil=True, cache=True)
+def _deposit_corrections(
+    layer: np.ndarray,
+    pixels: np.ndarray,
+    genes: np.ndarray,
+    counts: np.ndarray,
+    labels: np.ndarray,
+    corrections: np.ndarray,
+) -> None:
+    for molecule in range(len(pixels)):
+        if labels[molecule] >= 0:
+            layer[pixels[molecule], labels[molecule]] += (
+                counts[molecule] * corrections[labels[molecule], genes[molecule]]
+            )
+
+
+@njit(nogil=True, cache=True)
+def _label_by_others(
+    layer: np.ndarray,
+    pixels: np.ndarray,
+    genes: np.ndarray,
+    counts: np.ndarray,
+    table: np.ndarray,
+    offsets: np.ndarray,
+    own_weight: float,
+    labels: np.ndarray,
+    fits: np.ndarray,
+) -> None:
+    width = len(offsets)
+    values = np.empty(width, np.float32)
+    for molecule in range(len(pixels)):
+        at, row = pixels[molecule] * width, np.int64(genes[molecule]) * width
+        weight, most = splat(own_weight * counts[molecule]), splat(NEVER)
+        for lane in range(0, width, LANES):
+            value = load(layer, at + lane) - weight * load(table, row + lane) + load(offsets, lane)
+            store(values, lane, value)
+            most = maximum(most, value)
+        fits[molecule] = lane_max(most)
+        labels[molecule] = best_channel(values, fits[molecule])
+
+
+@njit(nogil=True, cache=True)
+def _count(halves: np.ndarray, labels: np.ndarray, genes: np.ndarray, counts: np.ndarray, result: np.ndarray) -> None:
+    for molecule in range(len(labels)):
+        if labels[molecule] >= 0:
+            result[halves[molecule], labels[molecule], genes[molecule]] += counts[molecule]
+
+
+@dataclass
+class Patches:
+    """Squares of tissue laid one under another in strips, with gaps that the kernel does not cross."""
+
+    n_genes: int
+    pixels: np.ndarray  # within the molecule's strip
+    genes: np.ndarray
+    counts: np.ndarray
+    halves: np.ndarray  # 0 or 1, by square
+    strips: list[slice]
+    canvas: Canvas
+
+    def label(
+        self, table: np.ndarray, n_types: int, counted: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each molecule's likeliest type given its neighbours, and their evidence for it.
+
+        If the table was estimated from these very molecules, `counted` has the labels under which they were counted
+        and, types by genes, how the table changes without one such molecule. Otherwise labels would confirm
+        themselves on large panels.
+        """
+        labels, fits = np.empty(len(self.genes), np.int32), np.empty(len(self.genes), np.float32)
+        offsets = channel_offsets(n_types)
+        own_weight = float(_WEIGHTS[_GAP]) ** self.canvas.grid.ndim
+        for strip in self.strips:
+            molecules = self.pixels[strip], self.genes[strip], self.counts[strip]
+            layer = self.canvas.layer("evidence", len(offsets), clear=True)
+            deposit(layer, *molecules, table)
+            if counted is not None:
+                _deposit_corrections(layer.reshape(-1, len(offsets)), *molecules, counted[0][strip], counted[1])
+            self.canvas.blur(layer, layer, _WEIGHTS, _GAP)
+            _label_by_others(layer, *molecules, table, offsets, own_weight, labels[strip], fits[strip])
+        return labels, fits
+
+    def crowding(self) -> np.ndarray:
+        """The kernel-weighted number of molecules around each."""
+        return self.label(lanes_of(np.ones((self.n_genes, 1))), 1)[1]
+
+    def count(self, labels: np.ndarray, n_types: int) -> np.ndarray:
+        """Molecules by half, type and gene. A label of -1 is left out."""
+        result = np.zeros((2, n_types, self.n_genes), np.float32)
+        _count(self.halves, labels, self.genes, self.counts, result)
+        return result
+
+
+def sample_patches(
+    slides: Sequence[Tiles],
+    genes: Sequence[str],
+    bandwidth: float,
+    n_molecules: int,
+    seed: int,
+    wanted: Sequence[np.ndarray] | None = None,
+) -> Patches:
+    """Random squares with about `n_molecules` in all, of which those of `genes` are kept and numbered as there.
+
+    `wanted` has, for each slide, coordinates whose squares are taken first.
+    """
+    side = int(np.ceil(SIDE / bandwidth))
+    planes = max(int((tiles.high[2] - tiles.low[2]) / bandwidth) + 1 if tiles.ndim == 3 else 1 for tiles in slides)
+    position = {gene: index for index, gene in enumerate(genes)}
+    pieces = []
+    for number, tiles in enumerate(slides):
+        squares, sizes = patch_sizes(tiles)
+        rank = lottery(squares, seed)
+        if wanted is not None:
+            first = set(map(tuple, (wanted[number][:, 1::-1] // SIDE).astype(int).tolist()))
+            rank -= [tuple(square) in first for square in squares.tolist()]
+        order = np.argsort(rank, kind="stable")
+        chosen = squares[np.sort(order[: np.searchsorted(np.cumsum(sizes[order]), n_molecules / len(slides)) + 1])]
+        shards = chosen // _PER_SHARD
+        options = {"floor": float(tiles.low[-1]), "size": bandwidth, "side": side, "planes": planes}
+        tasks = []
+        for shard in np.unique(shards, axis=0):
+            y, x = (shard * SHARD_MICRONS).tolist()
+            near = tiles.around((x, y, x + SHARD_MICRONS, y + SHARD_MICRONS))
+            tasks.append(task(_cut, near, squares=chosen[(shards == shard).all(axis=1)], **options))
+        recoding = np.array([position.get(gene, -1) for gene in tiles.genes], np.int32)
+        pieces += [(pixels, recoding[codes], counts) for some in run(tasks) for pixels, codes, counts in some]
+    return _lay_out(pieces, len(genes), side, planes, slides[0].ndim)
+
+
+def _lay_out(pieces: list[tuple], n_genes: int, side: int, planes: int, ndim: int) -> Patches:
+    per_strip = min(max(_PIXELS_A_STRIP // (planes * side**2), 1), len(pieces))
+    height, width = per_strip * (side + _GAP) + _GAP, side + 2 * _GAP
+    canvas = Canvas(Grid((0.0,) * ndim, 1.0, (planes, height, width)[-ndim:]))
+    canvas.move(canvas.grid.whole)
+    z, y, x = np.indices((planes, side, side), np.int32).reshape(3, -1)
+    in_first_square = (z * height + y + _GAP) * width + x + _GAP
+    columns = []
+    for number, (pixels, genes, counts) in enumerate(pieces):
+        if genes.min(initial=0) < 0:
+            pixels, genes, counts = pixels[genes >= 0], genes[genes >= 0], counts[genes >= 0]
+        shift = np.int32(number % per_strip * (side + _GAP) * width)
+        # Halves are made of half squares, so that even one square has both.
+        halves = (y >= side // 2).view(np.uint8)[pixels]
+        columns.append((in_first_square[pixels] + shift, genes.astype(np.uint16), counts, halves))
+    edges = np.cumsum([0] + [len(one[0]) for one in columns])
+    starts = [*edges[:-1:per_strip].tolist(), int(edges[-1])]
+    pixels, genes, counts, halves = map(np.concatenate, zip(*columns, strict=True))
+    return Patches(n_genes, pixels, genes, counts, halves, list(map(slice, starts[:-1], starts[1:])), canvas)
+
+
+def learning_size(n_genes: int) -> int:
+    """How many molecules signatures are learned from. A larger panel spreads them thinner."""
+    return int(np.clip(150_000 * np.sqrt(n_genes), 800_000, 4_000_000))

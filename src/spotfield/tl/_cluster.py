@@ -1,0 +1,130 @@
+"""Clustering the sampled vectors."""
+
+from typing import Literal, get_args
+
+import numpy as np
+from spatialdata import SpatialData
+
+from spotfield._core.checks import as_seed, check_choice, check_positive
+from spotfield._core.clustering import cluster_vectors, medoid_outliers, merge_correlated, number_by_size
+from spotfield._core.discovery import discover_types
+from spotfield._core.patches import Patches, learning_size, sample_patches
+from spotfield._core.profiles import likeliest
+from spotfield._elements.clusters import as_groups, forget_clusters
+from spotfield._elements.fields import fields_of
+from spotfield._elements.maps import colors_for
+from spotfield._elements.records import Result
+from spotfield._elements.results import find
+from spotfield._settings import logger
+
+Method = Literal["mixture", "louvain", "leiden", "dbscan", "hdbscan", "optics"]
+
+
+def cluster(
+    sdata: SpatialData,
+    *,
+    maxima_key: str = "maxima",
+    method: Method | None = None,
+    resolution: float | None = None,
+    n_neighbors: int = 20,
+    subcluster: bool = False,
+    merge_above: float | None = None,
+    eps: float | None = None,
+    min_samples: int = 10,
+    min_correlation: float = 0.6,
+    min_bits: float = 0.03,
+    rng: int | np.random.Generator = 0,
+) -> None:
+    """Find cell types among the sampled vectors.
+
+    Parameters
+    ----------
+    sdata
+        An object on which :func:`~spotfield.pp.normalize` has run.
+    maxima_key
+        The maxima.
+    method
+        ``"mixture"`` chooses the number of types itself and refines them on the molecules. ``"louvain"``, the paper's
+        method, and ``"leiden"`` use the shared-neighbour graph of the normalised vectors; ``"dbscan"``,
+        ``"hdbscan"`` and ``"optics"`` use their density. The default is ``"mixture"``, or ``"louvain"`` if
+        `resolution` or `subcluster` is given.
+    resolution
+        For Louvain and Leiden, as in scanpy: higher gives more clusters. By default 1.
+    n_neighbors
+        The size of a neighbourhood in the graph.
+    subcluster
+        Split each cluster with DBSCAN, to find rare types.
+    merge_above
+        Merge clusters whose centroids correlate above this.
+    eps, min_samples
+        The radius (one minus a correlation; by default from the data) and the least neighbourhood of the density
+        methods and of `subcluster`.
+    min_correlation
+        A vector that correlates less than this with its cluster's medoid is an outlier. No cluster loses more than
+        half of its vectors that way. Under ``"mixture"`` an outlier is a vector whose type is less likely than not.
+    min_bits
+        For ``"mixture"``: a type stays if each of its molecules tells this many bits that no mixture of other types
+        does. Higher gives fewer types.
+    rng
+        The seed.
+
+    Returns
+    -------
+    Adds to ``maxima_table.obs`` the columns ``cluster``, numbered from the largest, ``outlier``, and ``cell_type``,
+    which starts as a copy of ``cluster``.
+
+    Examples
+    --------
+    >>> sf.tl.cluster(sdata)
+    >>> sf.tl.cluster(sdata, method="louvain", resolution=2)
+    """
+    method = method or ("louvain" if resolution is not None or subcluster else "mixture")
+    check_choice("method", method, get_args(Method))
+    check_positive(resolution=resolution, min_bits=min_bits)
+    result, seed = find(sdata, maxima_key, "pp.local_maxima"), as_seed(rng)
+    table = result.table
+    if "normalize" not in result.record.stages or "normalized" not in table.layers:
+        raise ValueError(f"{result.table_key!r} is not normalised. Run `pp.normalize` first.")
+    normalized = np.asarray(table.layers["normalized"])
+    params: dict = {"merge_above": merge_above, "rng": seed}
+    if method == "mixture":
+        if resolution is not None or subcluster:
+            raise ValueError("`resolution` and `subcluster` do not apply to 'mixture'. Use `min_bits` or 'louvain'.")
+        labels, outliers = _by_mixture(sdata, result, min_bits, seed)
+        labels = number_by_size(labels if merge_above is None else merge_correlated(normalized, labels, merge_above))
+        params["min_bits"] = min_bits
+    else:
+        params |= {"resolution": resolution or 1.0, "n_neighbors": n_neighbors, "subcluster": subcluster}
+        params |= {"eps": eps, "min_samples": min_samples}
+        labels = cluster_vectors(normalized, method=method, **params)
+        if labels.max() < 0:
+            raise ValueError(f"{method!r} found only noise. Raise `eps`, lower `min_samples`, or use another `method`.")
+        outliers = medoid_outliers(normalized, labels, min_correlation)
+        params["min_correlation"] = min_correlation
+
+    groups = as_groups(np.where(labels < 0, None, labels.astype(str)))
+    colors = np.array(colors_for(sdata, list(groups.categories)))
+    forget_clusters(table)
+    table.obs["cluster"], table.obs["outlier"], table.obs["cell_type"] = groups, outliers, groups.copy()
+    table.uns["cluster_colors"], table.uns["cell_type_colors"] = colors, colors.copy()
+    result.amend("cluster", {"method": method, **params}, {}, labels)
+    logger.info(
+        f"tl.cluster: found {len(colors)} clusters; added 'cluster', 'outlier', 'cell_type' to {result.table_key!r}"
+    )
+
+
+def _by_mixture(sdata: SpatialData, result: Result, min_bits: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    table, fields = result.table, fields_of(result)
+    slides = [field.open(sdata)[1] for field in fields]
+    regions = table.obs["region"].astype(str).to_numpy()
+
+    def sample(rows: np.ndarray) -> Patches:
+        places = table.obsm["spatial"][rows]
+        wanted = [places[regions[rows] == result.current(name)] for name in result.record.elements]
+        return sample_patches(
+            slides, list(table.var_names), fields[0].bandwidth, learning_size(table.n_vars), seed, wanted
+        )
+
+    counts = table.X * np.float32(result.record.params["count_scale"])
+    labels, probability = likeliest(counts, discover_types(counts, sample, min_bits, np.random.default_rng(seed)))
+    return labels, probability < 0.5

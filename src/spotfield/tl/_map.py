@@ -1,0 +1,287 @@
+"""The cell-type map."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from spatialdata import SpatialData
+
+from spotfield._core import kde
+from spotfield._core.checks import as_seed, check_choice, listed
+from spotfield._core.correlation import correlation_map
+from spotfield._core.grid import Raster, count_labels
+from spotfield._core.likelihood import likelihood_map
+from spotfield._core.normalization import Normalization
+from spotfield._core.patches import learning_size, sample_patches
+from spotfield._core.profiles import Learner, estimate_ratios
+from spotfield._core.reference import find_unknown, fit_efficiencies
+from spotfield._core.tiles import Tiles
+from spotfield._elements.clusters import Clusters
+from spotfield._elements.fields import Field, fields_of, find_field
+from spotfield._elements.keys import claim
+from spotfield._elements.maps import label_dtype, store_class_map
+from spotfield._elements.records import Record, results
+from spotfield._elements.results import find, lookup, transaction
+from spotfield._elements.signatures import Reference, read_signatures
+from spotfield._settings import logger
+from spotfield.pp._maxima import add_maxima
+from spotfield.pp._normalize import normalize
+
+_STEP = "tl.map_cell_types"
+_FITTING_MOLECULES = 200_000
+_MOST_TYPES = 2_000
+# With fewer molecules than this under a kernel, sharpening only follows noise.
+_ENOUGH_TO_SHARPEN = 20
+
+
+def map_cell_types(
+    sdata: SpatialData,
+    *,
+    signatures: pd.DataFrame | AnnData | None = None,
+    groupby: str | None = None,
+    method: Literal["likelihood", "correlation"] | None = None,
+    sharpen: bool | None = None,
+    fit_reference: bool = True,
+    density_key: str | None = None,
+    maxima_key: str = "maxima",
+    key_added: str = "cell_types",
+    rng: int | np.random.Generator = 0,
+) -> None:
+    """Give each pixel a cell type, from a reference (guided) or from the clusters of the maxima (de novo).
+
+    Parameters
+    ----------
+    sdata
+        An object on which :func:`~spotfield.pp.density` has run and, for a de novo map, :func:`~spotfield.tl.cluster`.
+    signatures
+        Mean or scaled profiles as a DataFrame of types by genes, either way round, or cells as an AnnData.
+    groupby
+        The ``obs`` column of `signatures` that holds the types.
+    method
+        ``"likelihood"`` takes the type under which the molecules nearby are likeliest. ``"correlation"``, the paper's,
+        takes the signature that correlates best with the normalised vector; for a guided map it adds and normalises
+        the maxima if they are missing. The default is the likelihood unless the signatures have negative values.
+    sharpen
+        Refine the edges between cells of a likelihood map. By default wherever molecules are dense enough.
+    fit_reference
+        For a guided likelihood map, fit an efficiency for each gene, and leave out types that the reference lacks.
+    density_key
+        The density image. By default ``"density"``, or de novo the one that the maxima came from.
+    maxima_key
+        The maxima.
+    key_added
+        The name of the labels.
+    rng
+        The seed for the sample of molecules that signatures are fitted on.
+
+    Returns
+    -------
+    Adds the labels ``cell_types``, with 0 for background; the image ``cell_types_score``, the probability that a label
+    is right or else its correlation; and the table ``cell_types_table``, a row a type, with the signatures in ``X``
+    and ``label``, ``cell_type`` and ``n_pixels`` in ``obs``.
+
+    Examples
+    --------
+    >>> sf.pp.density(sdata)
+    >>> sf.tl.map_cell_types(sdata, signatures=reference, groupby="cell_type")
+    """
+    if density_key is None and signatures is None:
+        fields = fields_of(Clusters.find(sdata, maxima_key).result)
+        if len(fields) > 1:
+            raise ValueError(
+                f"{maxima_key!r} has several samples. Choose with `density_key`: {listed([f.key for f in fields])}."
+            )
+        density_key = fields[0].key
+    options = {
+        "method": method,
+        "sharpen": sharpen,
+        "fit_reference": fit_reference,
+        "maxima_key": maxima_key,
+        "rng": rng,
+    }
+    add_maps(sdata, {key_added: find_field(sdata, density_key or "density")}, signatures, groupby, **options)
+
+
+@dataclass
+class _Signatures:
+    names: list[str]
+    genes: list[str]
+    profiles: np.ndarray  # as stored: gene frequencies, or normalised values
+    inputs: dict[str, str] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+
+
+def add_maps(
+    sdata: SpatialData,
+    fields: Mapping[str, Field],
+    signatures: pd.DataFrame | AnnData | None,
+    groupby: str | None,
+    *,
+    method: str | None,
+    sharpen: bool | None,
+    fit_reference: bool,
+    maxima_key: str,
+    rng: int | np.random.Generator,
+) -> None:
+    """Add a map of each field, under its key in `fields`, with one set of signatures."""
+    check_choice("method", method, (None, "likelihood", "correlation"))
+    for key, one in fields.items():
+        claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, one.points)
+    opened = [one.open(sdata) for one in fields.values()]
+    slides, first, seed = [tiles for _, tiles in opened], next(iter(fields.values())), as_seed(rng)
+    genes = list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
+    reference = None if signatures is None else read_signatures(signatures, groupby, genes)
+    method = _valid_method(method, reference, sharpen)
+    if sharpen is None:
+        under_kernel = slides[0].crowding() * kde.count_scale(first.bandwidth, first.grid) * first.grid.pixel_size**2
+        sharpen = method == "likelihood" and under_kernel / first.grid.planes >= _ENOUGH_TO_SHARPEN
+    params = {
+        "method": method,
+        "sharpen": sharpen,
+        "fit_reference": fit_reference,
+        "maxima_key": maxima_key,
+        "rng": seed,
+    }
+
+    with transaction(sdata):
+        if method == "correlation":
+            if reference is not None and lookup(sdata, maxima_key) is None:
+                add_maxima(sdata, {maxima_key: first}, maxima_key, rng=seed)
+            found = _normalized_signatures(sdata, maxima_key, reference, list(fields.values()), seed)
+        elif reference is None:
+            found = _refined_signatures(Clusters.find(sdata, maxima_key), slides, first.bandwidth, seed)
+        else:
+            found = _fitted_signatures(reference, slides, first.bandwidth, fit_reference, seed)
+        for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
+            labels, scores = _classify(tiles, one, found, sharpen)
+            inputs = {one.key: one.fingerprint, **found.inputs}
+            described = {**params, "guided": reference is not None, "bandwidth": one.bandwidth}
+            store_class_map(
+                sdata,
+                key,
+                Record(_STEP, described, one.points, inputs, found.model, [one.to_dict()]),
+                Raster(one.grid, labels),
+                slide.frame,
+                names=found.names,
+                column="cell_type",
+                X=found.profiles.astype(np.float32),
+                var_names=found.genes,
+                obs={"n_pixels": count_labels(labels, len(found.names))[1:]},
+                score=scores,
+                content=reference and reference.fingerprint,
+            )
+
+
+def _valid_method(method: str | None, reference: Reference | None, sharpen: bool | None) -> str:
+    scaled = reference is not None and reference.scaled
+    if scaled and method == "likelihood":
+        raise ValueError("The signatures have negative values, so they are not counts. Use `method='correlation'`.")
+    method = method or ("correlation" if scaled else "likelihood")
+    if sharpen and method == "correlation":
+        raise ValueError("Only a likelihood map can be sharpened. Leave out `sharpen`.")
+    if reference is not None and len(reference.names) > _MOST_TYPES:
+        raise ValueError(
+            f"The signatures have {len(reference.names):,} types, past the limit of {_MOST_TYPES:,}. "
+            "If the rows are single cells, pass an AnnData and name its type column in `groupby`."
+        )
+    return method
+
+
+def _normalized_signatures(
+    sdata: SpatialData, maxima_key: str, reference: Reference | None, fields: list[Field], seed: int
+) -> _Signatures:
+    maxima = find(sdata, maxima_key, "pp.local_maxima")
+    if {one.bandwidth for one in fields} != {one.bandwidth for one in fields_of(maxima)}:
+        raise ValueError(f"{maxima_key!r} was sampled under another kernel. Run `pp.local_maxima` on this density.")
+    if reference is not None and "normalize" not in maxima.record.stages:
+        normalize(sdata, maxima_key=maxima_key, rng=seed)
+        maxima = find(sdata, maxima_key, "pp.local_maxima")
+    model_genes = list(maxima.table.var_names)
+    if reference is None:
+        clusters = Clusters.find(sdata, maxima_key)
+        frame = clusters.signatures(clusters.groups(), normalized=True)
+        found = _Signatures(list(frame.index), model_genes, frame.to_numpy(), {maxima.key: maxima.record.latest})
+    else:
+        if [model_genes[i] for i in reference.positions if i < len(model_genes)] != reference.genes:
+            raise ValueError(
+                f"{maxima_key!r} has other genes than this density. Run `pp.local_maxima` on this density."
+            )
+        profiles = reference.normalized(Normalization.from_dict(maxima.record.model["normalization"]))
+        inputs = {maxima.key: maxima.record.stages["normalize"]["fingerprint"]}
+        found = _Signatures(reference.names, reference.genes, profiles, inputs)
+    found.model = {
+        "normalization": maxima.record.model["normalization"],
+        "genes": np.array(model_genes, object),
+        "threshold": maxima.record.params["total_threshold"],
+    }
+    return found
+
+
+def _refined_signatures(clusters: Clusters, slides: list[Tiles], bandwidth: float, seed: int) -> _Signatures:
+    groups = clusters.groups()
+    means = clusters.signatures(groups, normalized=False)
+    members = clusters.members(groups)
+    counts = (means.to_numpy() * np.bincount(members[members >= 0], minlength=len(means))[:, None]).astype(np.float32)
+    genes = list(means.columns)
+    learner = Learner(sample_patches(slides, genes, bandwidth, learning_size(len(genes)), seed))
+    refined = learner.refine(estimate_ratios(counts, learner.overall), 3)
+    # A rare type may have more molecules in its maxima than in the sample.
+    counts = np.where(refined.sum(axis=1, keepdims=True) > 0.3 * counts.sum(axis=1, keepdims=True), refined, counts)
+    ratios = estimate_ratios(counts, learner.overall)
+    inputs = {clusters.result.key: clusters.result.record.latest}
+    return _Signatures(list(means.index), genes, ratios * learner.overall, inputs, {"ratios": ratios})
+
+
+def _fitted_signatures(
+    reference: Reference, slides: list[Tiles], bandwidth: float, fit: bool, seed: int
+) -> _Signatures:
+    learner = Learner(sample_patches(slides, reference.genes, bandwidth, _FITTING_MOLECULES, seed))
+    if fit:
+        ratios, efficiencies = fit_efficiencies(learner, reference.profiles)
+        unknown = find_unknown(learner, ratios)
+        model = {"ratios": np.vstack([ratios, unknown]), "efficiencies": efficiencies}
+        if len(unknown):
+            logger.info(f"{_STEP}: some cells match none of the reference's types, and stay unlabelled")
+    else:
+        ratios = reference.profiles / reference.profiles.sum(axis=1, keepdims=True) / learner.overall
+        model = {"ratios": ratios}
+    return _Signatures(reference.names, reference.genes, ratios * learner.overall, model=model)
+
+
+def _classify(tiles: Tiles, field: Field, found: _Signatures, sharpen: bool) -> tuple[np.ndarray, np.ndarray]:
+    dtype, model = label_dtype(len(found.names)), found.model
+    if "ratios" in model:
+        # A gene that the signatures lack is no evidence for any type.
+        ratios = np.column_stack([model["ratios"], np.ones(len(model["ratios"]), np.float32)])
+        ratios = ratios[:, pd.Index(found.genes).get_indexer(tiles.genes)]
+        return likelihood_map(
+            tiles, field.grid, field.bandwidth, ratios, len(found.names), sharpen=sharpen, dtype=dtype
+        )
+    known = pd.Index(model["genes"])
+    return correlation_map(
+        tiles,
+        field.grid,
+        field.bandwidth,
+        Normalization.from_dict(model["normalization"]),
+        found.profiles,
+        shared=known.get_indexer(found.genes),
+        genes=known.get_indexer(tiles.genes),
+        threshold=model["threshold"],
+        dtype=dtype,
+    )
+
+
+def remap(sdata: SpatialData, maxima_key: str) -> None:
+    """Make the de novo maps of some maxima again, after their types were curated or named."""
+    maxima = find(sdata, maxima_key, "pp.local_maxima")
+    alike: dict[str, tuple[dict, dict]] = {}
+    for result in results(sdata):
+        params = result.record.params
+        if result.record.step == _STEP and not params["guided"] and result.current(params["maxima_key"]) == maxima.key:
+            options = {name: params[name] for name in ("method", "sharpen", "fit_reference", "rng")}
+            alike.setdefault(repr(options), (options, {}))[1][result.key] = find_field(sdata, fields_of(result)[0].key)
+    for options, fields in alike.values():
+        add_maps(sdata, fields, None, None, maxima_key=maxima.key, **options)

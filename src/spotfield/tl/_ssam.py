@@ -1,0 +1,148 @@
+"""The whole of SSAM in one call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from spatialdata import SpatialData
+
+from spotfield._core.bandwidth import choose_bandwidth
+from spotfield._core.checks import as_seed, check_choice, check_positive
+from spotfield._core.lazy_field import field_bytes
+from spotfield._elements.keys import claim
+from spotfield._elements.points import Slide, holding_tiles
+from spotfield._elements.results import transaction
+from spotfield._settings import logger
+from spotfield.pp._field import add_field, add_vector_field
+from spotfield.pp._maxima import add_maxima
+from spotfield.pp._normalize import normalize
+from spotfield.tl._cluster import cluster
+from spotfield.tl._domains import domains
+from spotfield.tl._map import add_maps
+
+_PAPER_BANDWIDTH = 2.5
+# The paper's 0.15 is in python-louvain's convention of the time, the inverse of everyone else's.
+_PAPER_RESOLUTION = 1 / 0.15
+_LARGEST_FIELD_ADDED = 4e9
+
+
+def ssam(
+    sdata: SpatialData,
+    *,
+    signatures: pd.DataFrame | AnnData | None = None,
+    groupby: str | None = None,
+    flavor: Literal["refined", "paper"] = "refined",
+    samples: Mapping[str, str | Sequence[str]] | None = None,
+    points_key: str | Sequence[str] | None = None,
+    bandwidth: float | None = None,
+    pixel_size: float = 1.0,
+    ndim: int = 2,
+    microns_per_unit: float | Sequence[float] | None = None,
+    genes: Sequence[str] | None = None,
+    mask_key: str | None = None,
+    resolution: float | None = None,
+    sharpen: bool | None = None,
+    radius: float | None = None,
+    step: float | None = None,
+    n_domains: int | None = None,
+    key_added: str | None = None,
+    rng: int | np.random.Generator = 0,
+) -> None:
+    """Find cell types and tissue domains without segmentation.
+
+    Runs :func:`~spotfield.pp.vector_field`, :func:`~spotfield.pp.local_maxima`, :func:`~spotfield.pp.normalize`,
+    :func:`~spotfield.tl.cluster` (de novo only), :func:`~spotfield.tl.map_cell_types` and
+    :func:`~spotfield.tl.domains`. If any of them fails, the object is left as it was.
+
+    Parameters
+    ----------
+    sdata
+        An object with a points element.
+    signatures, groupby
+        A reference for a guided map, as in :func:`~spotfield.tl.map_cell_types`. Without one, types are found de novo.
+    flavor
+        ``"paper"`` is the published method with its published defaults. ``"refined"`` is the most accurate.
+    samples
+        ``{name: points_key}`` for several samples. They share one kernel, normalisation, set of signatures and set of
+        domains. Their elements are ``{name}_cell_types`` and so on, and one ``maxima_table`` holds all their maxima.
+    points_key, bandwidth, pixel_size, ndim, microns_per_unit, genes
+        As in :func:`~spotfield.pp.density`.
+    mask_key
+        Shapes or labels outside which no maxima are sampled.
+    resolution
+        Cluster with Louvain at this resolution, in scanpy's convention.
+    sharpen
+        As in :func:`~spotfield.tl.map_cell_types`.
+    radius, step, n_domains
+        As in :func:`~spotfield.tl.domains`.
+    key_added
+        A prefix for every element: ``"a"`` gives ``a_cell_types``.
+    rng
+        The seed.
+
+    Returns
+    -------
+    Adds ``density``, ``maxima``, ``cell_types``, ``cell_types_score`` and ``domains`` with their tables, and
+    ``vector_field`` if it would take at most 4 GB on disk.
+
+    Examples
+    --------
+    >>> sf.tl.ssam(sdata)
+    >>> sf.tl.ssam(sdata, signatures=reference, key_added="guided")
+    """
+    check_choice("flavor", flavor, ("refined", "paper"))
+    check_positive(bandwidth=bandwidth, pixel_size=pixel_size, resolution=resolution)
+    check_positive(radius=radius, step=step, n_domains=n_domains)
+    if samples is not None and (points_key is not None or not isinstance(samples, Mapping) or not samples):
+        raise ValueError("Pass `samples` as {name: points_key} with at least one entry, and no `points_key` beside it.")
+    paper, seed = flavor == "paper", as_seed(rng)
+    prefix = f"{key_added.removesuffix('_')}_" if key_added else ""
+    parts = {prefix: points_key} if samples is None else {f"{prefix}{name}_": key for name, key in samples.items()}
+    options: dict[str, Any] = {"ndim": ndim, "microns_per_unit": microns_per_unit, "genes": genes}
+    slides = {name: Slide(sdata, key, **options) for name, key in parts.items()}
+    for name, slide in slides.items():
+        for output, maker in (("cell_types", "tl.map_cell_types"), ("domains", "tl.domains")):
+            claim(sdata, [name + output], maker, slide.keys)
+
+    with transaction(sdata), holding_tiles():
+        tiles = [slide.tiles() for slide in slides.values()]
+        if bandwidth is None:
+            chosen = round(float(np.median([choose_bandwidth(one) for one in tiles])), 1)
+            bandwidth = _PAPER_BANDWIDTH if paper else max(chosen, pixel_size / 2)
+            logger.info(f"tl.ssam: the bandwidth is {bandwidth:g} µm")
+        fields = {}
+        for (name, slide), one in zip(slides.items(), tiles, strict=True):
+            fields[name] = field = add_field(sdata, slide, bandwidth, pixel_size, f"{name}density", None)
+            if (size := field_bytes(len(one.genes), field.grid)) > _LARGEST_FIELD_ADDED:
+                call = f"sf.pp.vector_field(sdata, key_added='{name}vector_field')"
+                logger.info(f"tl.ssam: the vector field would be {size / 1e9:,.0f} GB; `{call}` adds it lazily")
+            elif field.vector_field is None:
+                fields[name] = add_vector_field(sdata, field, f"{name}vector_field")
+
+        maxima_key = f"{prefix}maxima"
+        add_maxima(
+            sdata, {f"{name}maxima": one for name, one in fields.items()}, maxima_key, mask_key=mask_key, rng=seed
+        )
+        normalize(sdata, maxima_key=maxima_key, rng=seed)
+        if signatures is None:
+            cluster(
+                sdata, maxima_key=maxima_key, resolution=resolution or (_PAPER_RESOLUTION if paper else None), rng=seed
+            )
+        maps = {f"{name}cell_types": one for name, one in fields.items()}
+        method = "correlation" if paper else None
+        add_maps(
+            sdata,
+            maps,
+            signatures,
+            groupby,
+            method=method,
+            sharpen=sharpen,
+            fit_reference=True,
+            maxima_key=maxima_key,
+            rng=seed,
+        )
+        domain_keys = [f"{name}domains" for name in fields]
+        options = {"flavor": flavor, "radius": radius, "step": step, "n_domains": n_domains, "rng": seed}
+        domains(sdata, labels_key=list(maps), key_added=domain_keys, **options)
