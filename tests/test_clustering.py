@@ -83,9 +83,9 @@ def test_outliers_are_far_from_the_medoid():
     expected = truth < 0
     for label in (0, 1):
         correlation = np.corrcoef(vectors[truth == label])
-        expected[truth == label] = correlation[correlation.sum(axis=1).argmax()] < 0.3
+        expected[truth == label] = correlation[correlation.sum(axis=1).argmax()] < 0.4
     assert 3 < expected.sum() < 80
-    np.testing.assert_array_equal(medoid_outliers(vectors, truth, 0.3), expected)
+    np.testing.assert_array_equal(medoid_outliers(vectors, truth, 0.4), expected)
     assert medoid_outliers(vectors, truth.clip(0), 0.999).mean() == pytest.approx(0.5, abs=0.02)
 
 
