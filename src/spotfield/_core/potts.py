@@ -11,11 +11,14 @@ from spotfield._core.steering import Steering, blur, steer
 from spotfield._core.windows import Bins
 
 # Standard deviations of the windows, as shares of the radius.
-_EVIDENCE, _VOTE, _GRADIENT, _START, _DIRECTION = 0.15, 0.3, 0.3, 0.4, 1.3
+_EVIDENCE, _VOTE, _GRADIENT, _START, _DIRECTION = 0.12, 0.3, 0.3, 0.4, 1.3
 # Weights of a bin's evidence, its neighbours' votes and the log of the domain's size, in its log odds.
-_EVIDENCE_WEIGHT, _VOTE_WEIGHT, _SIZE_WEIGHT = 6.6, 13.0, 0.5
-# The share of the whole tissue's composition in each domain's, so that a stray cell decides little.
-_STRAY_SHARE = 0.3
+_EVIDENCE_WEIGHT, _VOTE_WEIGHT, _SIZE_WEIGHT = 21.5, 13.0, 0.75
+# The share of other domains' cells in each domain, so that a stray cell decides little.
+_STRAY_SHARE = 0.2
+# Evidence is a density power divergence. The log-likelihood, its limit at 0, lets a domain grow into any neighbour
+# whose types it tolerates better than the neighbour tolerates its own.
+_POWER = 0.4
 # Nats that a border costs for each cell along it, and that a domain costs.
 _BORDER_COST, _DOMAIN_COST = 0.5, 20.0
 # A domain must also explain this share of what all explain, unless it differs by this much for each cell.
@@ -63,8 +66,10 @@ class _MeanField:
         """Refit the domains and relabel the bins, but never so far that fewer than ``keep`` domains remain."""
         for _ in range(n_rounds):
             counts = (self.tissue.cells.T @ self.membership).T
-            log_shares = np.log(self._shares(counts) + 1e-9).astype(np.float32)
-            scores = self.tissue.smooth(self.tissue.cells @ log_shares.T, _EVIDENCE) * self.gain
+            shares = self._shares(counts)
+            shares = (1 - _STRAY_SHARE) * shares + _STRAY_SHARE * shares.mean(axis=0)
+            fit = shares**_POWER / _POWER - (shares ** (1 + _POWER)).sum(axis=1, keepdims=True) / (1 + _POWER)
+            scores = self.tissue.smooth(self.tissue.cells @ fit.T.astype(np.float32), _EVIDENCE) * self.gain
             scores += _VOTE_WEIGHT * self.votes(self.membership) + _SIZE_WEIGHT * np.log1p(counts.sum(axis=1))
             labels = scores.argmax(axis=1)
             alive = np.bincount(labels, minlength=scores.shape[1]) > 0
@@ -98,11 +103,10 @@ class _MeanField:
         return True
 
     def _shares(self, counts: np.ndarray) -> np.ndarray:
-        own = (counts + self.overall) / (counts.sum(axis=-1, keepdims=True) + 1)
-        return (1 - _STRAY_SHARE) * own + _STRAY_SHARE * self.overall
+        return (counts + self.overall) / (counts.sum(axis=-1, keepdims=True) + 1)
 
     def _log_likelihood(self, counts: np.ndarray) -> np.ndarray:
-        return xlogy(counts, self._shares(counts)).sum(axis=-1)
+        return xlogy(counts, (1 - _STRAY_SHARE) * self._shares(counts) + _STRAY_SHARE * self.overall).sum(axis=-1)
 
 
 def fit_potts(maps: Sequence[Bins], radius: float, n_domains: int | None, rng: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,185 @@
+"""Cleaning a cell-type map."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import ndimage, sparse
+from spatialdata import SpatialData
+
+from spotfield._core.blobs import fill_holes, remove_blobs
+from spotfield._core.checks import check_positive
+from spotfield._core.grid import Window
+from spotfield._core.tasks import progress_bar
+from spotfield._elements.classes import class_names, provenance, read_classes, spacing
+from spotfield._elements.fields import fields_of
+from spotfield._elements.keys import claim, resolve
+from spotfield._elements.maps import ClassMap, read_class_map, store_class_map
+from spotfield._elements.masks import read_mask
+from spotfield._elements.rasters import computed, finest
+from spotfield._elements.records import Record, fingerprint_of
+from spotfield._settings import logger
+
+_STEP = "tl.filter_map"
+_BLOCK = 1024
+
+
+def filter_map(
+    sdata: SpatialData,
+    *,
+    labels_key: str = "cell_types",
+    min_score: float | None = None,
+    min_density: float | None = None,
+    min_local_density: float | None = None,
+    local_window: float = 150.0,
+    min_area: float | None = None,
+    max_hole_area: float | None = None,
+    mask_key: str | None = None,
+    density_key: str | None = None,
+    pixel_size: float | None = None,
+    key_added: str | None = None,
+) -> None:
+    """Make a cleaned copy of a cell-type map.
+
+    Only the filters that you set are applied, in the order of the parameters.
+
+    Parameters
+    ----------
+    sdata
+        An object with a cell-type map, in 2D or 3D.
+    labels_key
+        The map.
+    min_score
+        Clear pixels whose score is lower: a probability or a correlation, as the map has it.
+    min_density
+        Clear pixels with fewer expected molecules a pixel.
+    min_local_density
+        Clear pixels whose density is under this multiple of the mean density around them.
+    local_window
+        The side in µm of the square or cube over which that mean is taken.
+    min_area
+        Clear connected pieces of one type that are smaller, in µm² (µm³ in 3D). Pixels connect through their sides.
+    max_hole_area
+        Fill holes of up to this size that lie within a single type.
+    mask_key
+        Shapes or labels. Clear pixels whose centres lie outside them.
+    density_key
+        The density image. By default, the one that the map was made with.
+    pixel_size
+        As in :func:`~spotfield.tl.domains`.
+    key_added
+        The name of the result, by default ``{labels_key}_filtered``.
+
+    Returns
+    -------
+    Adds the labels ``cell_types_filtered``, their table and, if the map has one, their score image, which is 0 at
+    every changed pixel. Pass the name as ``labels_key`` to later steps.
+
+    Examples
+    --------
+    >>> sf.tl.filter_map(sdata, min_score=0.6, min_area=20, max_hole_area=20)
+    >>> sf.tl.domains(sdata, labels_key="cell_types_filtered")
+    """
+    limits = {
+        "min_score": min_score,
+        "min_density": min_density,
+        "min_local_density": min_local_density,
+        "min_area": min_area,
+        "max_hole_area": max_hole_area,
+    }
+    _check(limits, local_window, mask_key)
+    class_map, key = read_class_map(sdata, labels_key, pixel_size=pixel_size), key_added or f"{labels_key}_filtered"
+    source, grid, sizes = class_map.result, class_map.grid, np.array(spacing(class_map))
+    points = source.points if source else []
+    claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, points)
+    if min_score is not None and class_map.score is None:
+        raise ValueError(f"{labels_key!r} has no score image, so `min_score` cannot apply. Leave it out.")
+    density = _density(sdata, class_map, density_key) if min_density or min_local_density else None
+    inside = None if mask_key is None else read_mask(sdata, mask_key, class_map.frame)
+
+    names = class_names(class_map)
+    raster = read_classes(class_map, names)
+    classes, score = raster.data, None if class_map.score is None else computed(class_map.score.data)
+    blocks = [block for block in grid.whole.split(_BLOCK) if classes[block.index].any()]
+    originals, n_before = classes.copy(), np.count_nonzero(classes)
+    with progress_bar(2 * len(blocks), "Filtering the map") as bar:
+        for block in blocks:
+            part = classes[block.index]
+            if min_score is not None and score is not None:
+                part *= score[block.index] >= min_score
+            if min_density:
+                part *= computed(density[block.index]) >= min_density
+            if min_local_density:
+                part *= _locally_dense(density, block, (local_window / 2 / sizes).astype(int), min_local_density)
+            bar.update()
+        remove_blobs(classes, int(np.ceil((min_area or 0) / sizes.prod() - 1e-6)))
+        fill_holes(classes, int((max_hole_area or 0) / sizes.prod() + 1e-6))
+        for block in grid.whole.split(_BLOCK):
+            part = classes[block.index]
+            if inside is not None and len(pixels := np.argwhere(part)):
+                corner = (0, block.top, block.left)[-grid.ndim :]
+                part[tuple(pixels[~inside(grid.centres(pixels + corner))].T)] = 0
+            if score is not None:
+                score[block.index][part != originals[block.index]] = 0
+            bar.update(block in blocks)
+    del originals
+    if not classes.any():
+        raise ValueError(
+            f"These filters leave nothing of {labels_key!r}. Lower them, or check that the mask lies on it."
+        )
+    logger.info(f"{_STEP}: {np.count_nonzero(classes):,} pixels have a type, of {n_before:,} before")
+
+    params = {"labels_key": labels_key, **limits, "local_window": local_window, "mask_key": mask_key}
+    model = {**(source.record.model if source else {}), "spacing": sizes}
+    fields = [field.to_dict() for field in fields_of(source)] if source else []
+    record = Record(_STEP, params, points=points, inputs=provenance(class_map), model=model, fields=fields)
+    table = class_map.table
+    rows = [list(map(str, table.obs["cell_type"])).index(name) for name in names]
+    values = sparse.csr_matrix((table.n_obs, table.n_vars)) if table.X is None else table.X
+    store_class_map(
+        sdata,
+        key,
+        record,
+        raster,
+        class_map.frame,
+        names=names,
+        column="cell_type",
+        X=values[rows],
+        var_names=list(table.var_names),
+        score=score,
+        content=fingerprint_of(classes),
+    )
+
+
+def _check(limits: dict[str, Any], local_window: float, mask_key: str | None) -> None:
+    check_positive(local_window=local_window)
+    for name, value in limits.items():
+        low, high = (-1, 1) if name == "min_score" else (0, np.finfo(float).max)
+        if value is not None and not (isinstance(value, Real) and low <= value <= high):
+            wanted = "from -1 to 1" if name == "min_score" else "of at least 0"
+            raise ValueError(f"`{name}` must be a number {wanted}, not {value!r}.")
+    if mask_key is None and all(value is None for value in limits.values()):
+        raise ValueError(f"No filter is set. Give `mask_key` or any of {', '.join(f'`{name}`' for name in limits)}.")
+
+
+def _density(sdata: SpatialData, class_map: ClassMap, density_key: str | None) -> Any:
+    """The lazy (z,) y, x density under a map."""
+    result = class_map.result
+    own = [field.key for field in fields_of(result) if field.points == result.points] if result else []
+    if density_key is None and not (own and own[0] in sdata.images):
+        raise ValueError(f"{class_map.key!r} has no density image. Run `pp.density`, or name one in `density_key`.")
+    (key,) = resolve(density_key, list(sdata.images), own[:1], "density_key")
+    image = finest(sdata.images[key])
+    if image.shape != (1, *class_map.grid.shape):
+        raise ValueError(f"The image {key!r} must have one channel and the pixels of {class_map.key!r}.")
+    return image.data[0]
+
+
+def _locally_dense(density: Any, block: Window, reach: np.ndarray, factor: float) -> np.ndarray:
+    (height, width), margin = density.shape[-2:], int(reach[-2:].max())
+    top, bottom, left, right = block.grown(margin)
+    outer = Window(max(top, 0), min(bottom, height), max(left, 0), min(right, width))
+    values, inner = computed(density[outer.index]), block.within(outer).index
+    mean = ndimage.uniform_filter(values, 2 * reach + 1, output=float)
+    # The tolerance is for a flat density, where the running mean is off by rounding.
+    return values[inner] >= factor * mean[inner] - 1e-9

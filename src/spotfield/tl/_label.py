@@ -1,0 +1,188 @@
+"""Reading the maps at transcripts and cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from spatialdata import SpatialData
+
+from spotfield._core.checks import listed
+from spotfield._core.grid import Raster
+from spotfield._core.tasks import share, task
+from spotfield._elements.batches import Batch
+from spotfield._elements.classes import class_names, domains_of, provenance, read_classes
+from spotfield._elements.footprints import cell_table, tally
+from spotfield._elements.frame import apply
+from spotfield._elements.keys import claim
+from spotfield._elements.maps import ClassMap, read_class_map
+from spotfield._elements.points import Slide, with_columns
+from spotfield._elements.rasters import computed
+from spotfield._elements.records import Record
+from spotfield._elements.results import store_alone
+from spotfield._settings import logger
+
+_SCORE = "cell_type_score"
+#: The key in a table's `uns` that lists the columns that we added and so may replace.
+_OUR_COLUMNS = "spotfield_columns"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A map in memory, so that a lazy result never reads a store that has changed since."""
+
+    names: list[str]
+    classes: Raster
+    score: np.ndarray | None
+
+    @classmethod
+    def of(cls, class_map: ClassMap, column: str) -> "_Layer":
+        names = class_names(class_map, column=column)
+        score = None if class_map.score is None else computed(class_map.score.data)
+        return cls(names, read_classes(class_map, names, column), score)
+
+    def named(self, classes: np.ndarray) -> pd.Categorical:
+        return pd.Categorical.from_codes(classes.astype(np.int32) - 1, self.names)
+
+
+def label_transcripts(
+    sdata: SpatialData,
+    *,
+    points_key: str | Sequence[str] | None = None,
+    labels_key: str = "cell_types",
+    domains_key: str | None = None,
+    key_added: str = "labelled_transcripts",
+) -> None:
+    """Give every transcript the cell type, score and domain of the pixel that it lies in.
+
+    Parameters
+    ----------
+    sdata
+        An object with points and a cell-type map that share a coordinate system.
+    points_key
+        The points, or the pieces of one slide. By default, those that the map was made from.
+    labels_key
+        The cell-type map.
+    domains_key
+        The map of domains. By default, the one found on that map, if there is any.
+    key_added
+        The name of the new points.
+
+    Returns
+    -------
+    Adds the lazy points ``labelled_transcripts``: every input row in order with its columns, plus ``cell_type``,
+    ``cell_type_score`` and, if there are domains, ``domain``. They are missing on background. An input column with
+    one of those names is kept as ``{name}_input``.
+
+    Examples
+    --------
+    >>> sf.tl.label_transcripts(sdata)
+    >>> sdata["labelled_transcripts"].head()
+    """
+    maps = _maps(sdata, labels_key, domains_key)
+    source = maps["cell_type"].result
+    if points_key is None and source and source.points and set(source.points) <= set(sdata.points):
+        points_key = source.points
+    # The maps are reached through their transformations, so the points' units do not matter.
+    slide = Slide(sdata, points_key, ndim=max(one.grid.ndim for one in maps.values()), microns_per_unit=1)
+    claim(sdata, [key_added], "tl.label_transcripts", slide.keys)
+    first = slide.points[slide.keys[0]]
+    to_maps = {column: one.frame.to_microns(first, slide.keys[0], one.grid.ndim) for column, one in maps.items()}
+    added = {"cell_type": "category", _SCORE: np.float32} | dict.fromkeys(maps, "category")
+    kept = {f"{name}_input": name for name in added if name in first.columns}
+    if taken := [name for name in kept if name in first.columns]:
+        raise ValueError(f"The points have the columns {listed([*taken, *kept.values()])}. Rename or drop some first.")
+    layers = share({column: _Layer.of(one, column) for column, one in maps.items()})
+    frames = [task(_label_batch, batch, layers, to_maps=to_maps, kept=kept) for batch in slide.batches(None)]
+    points = slide.extended(frames, {**{new: first[old].dtype for new, old in kept.items()}, **added})
+    params = {"labels_key": labels_key, "domains_key": maps["domain"].key if "domain" in maps else None}
+    record = Record("tl.label_transcripts", params, points=slide.keys, inputs=provenance(*maps.values()))
+    store_alone(sdata, key_added, record, points)
+
+
+def label_cells(
+    sdata: SpatialData,
+    *,
+    table_key: str,
+    labels_key: str = "cell_types",
+    domains_key: str | None = None,
+    key_added: str | None = None,
+) -> None:
+    """Give every cell of a table the commonest cell type and domain among its pixels.
+
+    Parameters
+    ----------
+    sdata
+        An object with a cell-type map.
+    table_key
+        A table that annotates shapes or labels, in any coordinate system that they share with the map.
+    labels_key
+        The cell-type map.
+    domains_key
+        The map of domains. By default, the one found on that map, if there is any.
+    key_added
+        A prefix for the new columns. It is needed if the table has columns of its own with their names.
+
+    Returns
+    -------
+    Adds to the table's ``obs`` the columns ``cell_type``, ``cell_type_score`` (the mean score of the cell's pixels of
+    that type) and, if there are domains, ``domain``, with the maps' colours in ``uns``. They are missing for a cell
+    that lies wholly on background.
+
+    Examples
+    --------
+    >>> sf.tl.label_cells(sdata, table_key="sparcle_table")
+    >>> sf.tl.label_cells(sdata, table_key="table", key_added="ssam")
+    """
+    maps, table = _maps(sdata, labels_key, domains_key), cell_table(sdata, table_key)
+    prefix = f"{key_added}_" if key_added else ""
+    if not all(letter.isalnum() or letter in "_-." for letter in prefix):
+        raise ValueError(f"{key_added!r} cannot begin a column's name. Use letters, digits, '_', '-' and '.'.")
+    ours = [str(name) for name in table.uns.get(_OUR_COLUMNS, ())]
+    wanted = {(prefix + name).lower() for name in (*maps, _SCORE)}
+    if theirs := [name for name in table.obs if name.lower() in wanted and name not in ours]:
+        raise ValueError(
+            f"{table_key!r} already has {listed(theirs)}, which `tl.label_cells` did not add. "
+            "Give the new columns a prefix with `key_added`, or drop those."
+        )
+
+    columns, colors = {}, {}
+    for column, class_map in maps.items():
+        layer = _Layer.of(class_map, column)
+        pixels, scores = tally(sdata, table_key, class_map, layer.classes.data, layer.score)
+        pixels.data[pixels.indices == 0] = 0
+        best, most = pixels.argmax(axis=1), pixels.max(axis=1).toarray().ravel()
+        # Plots and squidpy cannot handle a category with no cell.
+        columns[prefix + column] = named = layer.named(best * (most > 0)).remove_unused_categories()
+        colors[f"{prefix}{column}_colors"] = np.array([class_map.colors[name] for name in named.categories], str)
+        if column == "cell_type":
+            sums = scores[np.arange(len(best)), best]
+            columns[prefix + _SCORE] = np.where(most > 0, sums / np.maximum(most, 1), np.nan).astype(np.float32)
+    outdated = [prefix + "domain"] if "domain" not in maps and prefix + "domain" in ours else []
+    table.obs = table.obs.drop(columns=outdated, errors="ignore").assign(**columns)
+    table.uns.update(colors, **{_OUR_COLUMNS: np.array(sorted({*ours, *columns} - {*outdated}))})
+    n_typed = table.obs[prefix + "cell_type"].notna().sum()
+    logger.info(
+        f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} of {len(table):,} cells have a type"
+    )
+
+
+def _maps(sdata: SpatialData, labels_key: str, domains_key: str | None) -> dict[str, ClassMap]:
+    types, domains = read_class_map(sdata, labels_key), domains_of(sdata, labels_key, domains_key)
+    return {"cell_type": types} if domains is None else {"cell_type": types, "domain": domains}
+
+
+def _label_batch(
+    batch: Batch, layers: dict[str, _Layer], *, to_maps: dict[str, np.ndarray], kept: dict[str, str]
+) -> pd.DataFrame:
+    columns = {new: batch.frame[old].array for new, old in kept.items()}
+    for column, layer in layers.items():
+        grid = layer.classes.grid
+        with np.errstate(invalid="ignore"):
+            coords = apply(to_maps[column], batch.coords[:, : grid.ndim])
+        classes = layer.classes.at(coords)
+        columns[column] = layer.named(classes)
+        if column == "cell_type":
+            score = np.nan if layer.score is None else Raster(grid, layer.score).at(coords)
+            columns[_SCORE] = np.where(classes > 0, score, np.nan).astype(np.float32)
+    return with_columns(batch, columns)
