@@ -110,3 +110,14 @@ def test_scaled_signatures_are_used_as_they_are(data_dir):
 def test_bad_references_name_their_cause(signatures, groupby, message):
     with pytest.raises(ValueError, match=message):
         read_signatures(signatures, groupby, GENES)
+
+
+def test_gene_efficiencies_of_another_platform_cancel():
+    rng = np.random.default_rng(0)
+    means = rng.lognormal(0, 1, (70, 30))
+    types = np.repeat(np.arange(70), 30)
+    counts = rng.poisson(means[types] * rng.lognormal(0, 0.3, (len(types), 1)))
+    model = fit_normalization(counts)
+    reference = read_signatures(pd.DataFrame(means * rng.lognormal(0, 1, 30), columns=GENES), None, GENES)
+    observed = pd.DataFrame(model.apply(counts)).groupby(types).mean()
+    assert np.diag(np.corrcoef(reference.normalized(model), observed), 70).mean() > 0.9

@@ -21,6 +21,8 @@ _DETECTION_LIMIT = 0.01
 _BANDWIDTH_FACTOR = 3.0
 _THETA_RANGE = (1e-7, 1e6)
 _PLAIN_THETA = 100.0
+# Stopped early: a converged mixture would explain part of the platforms' difference by the types' shares.
+_MIXTURE_STEPS = 8
 _BLOCK_VALUES = 1 << 17
 
 
@@ -30,7 +32,7 @@ class Normalization:
 
     ``"sctransform"`` gives ``(x - mu) / sqrt(mu + mu² / theta)``, cut at ``±clip``, with
     ``mu = exp(intercept + slope * log10(total))``. ``"log"`` gives ``log1p(x / total * target)``.
-    Under either, ``target`` is the median total of the fitted rows.
+    Under either, ``target`` is the median total of the fitted rows, and ``shares`` each gene's part of their sum.
     """
 
     method: Method
@@ -39,6 +41,7 @@ class Normalization:
     theta: np.ndarray
     clip: float
     target: float
+    shares: np.ndarray
 
     def apply(self, counts: Any, totals: np.ndarray | None = None) -> np.ndarray:
         """Normalise sparse or dense rows to dense float32; a row whose total is zero becomes zeros."""
@@ -54,6 +57,25 @@ class Normalization:
             self._transform(block, np.where(filled, totals[rows], 1).astype(np.float32)[:, None])
             block[~filled] = 0
         return normalized
+
+    def apply_to_profiles(self, profiles: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Normalise mean profiles from any platform, whose columns are the genes at ``positions``.
+
+        Each becomes a vector of typical depth, with the genes scaled so that a mixture of the profiles has the
+        fitted ``shares``. Otherwise a gene that the other platform detects better would stand out in every profile.
+        """
+        shares = self.shares[positions] / self.shares[positions].sum()
+        profiles = profiles / profiles.sum(axis=1, keepdims=True)
+        weights, floor = np.full((len(profiles), 1), 1 / len(profiles)), 0.01 / len(shares)
+        for _ in range(_MIXTURE_STEPS):
+            efficiency = (shares + floor) / ((weights * profiles).sum(axis=0) + floor)
+            weights *= (profiles * np.sqrt(efficiency)).sum(axis=1, keepdims=True)
+            weights /= weights.sum()
+        # Very few profiles cannot stand for the whole tissue; one would turn into its average.
+        profiles = profiles * efficiency ** min(1, (len(profiles) - 1) / 3)
+        vectors = np.zeros((len(profiles), len(self.shares)))
+        vectors[:, positions] = profiles / profiles.sum(axis=1, keepdims=True) * self.shares[positions].sum()
+        return self.apply(vectors * self.target, np.full(len(vectors), self.target))[:, positions]
 
     def _transform(self, block: np.ndarray, totals: np.ndarray) -> None:
         if self.method == "log":
@@ -72,8 +94,8 @@ class Normalization:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """The inverse of :meth:`to_dict`."""
-        intercept, slope, theta = (np.asarray(stored[name], float) for name in ("intercept", "slope", "theta"))
-        return cls(stored["method"], intercept, slope, theta, float(stored["clip"]), float(stored["target"]))
+        arrays = {name: np.asarray(stored[name], float) for name in ("intercept", "slope", "theta", "shares")}
+        return cls(stored["method"], clip=float(stored["clip"]), target=float(stored["target"]), **arrays)
 
 
 def fit_normalization(counts: Any, method: Method = "sctransform", rng: int | np.random.Generator = 0) -> Normalization:
@@ -92,19 +114,17 @@ def fit_normalization(counts: Any, method: Method = "sctransform", rng: int | np
         rows = np.sort(rng.choice(rows, _MAX_ROWS, replace=False))
     counts, totals = counts[rows], totals[rows]
     trend = _regularized_model(counts, totals, rng) if method == "sctransform" else None
-    intercept, slope, theta = trend or _proportional_model(counts)
-    return Normalization(method, intercept, slope, theta, max(len(rows), _MIN_ROWS) ** 0.5, float(np.median(totals)))
+    sums = np.bincount(counts.indices, counts.data, counts.shape[1])
+    sums = np.maximum(sums, min(1.0, sums[sums > 0].min()))
+    shares = sums / sums.sum()
+    # Where the data are too few to show a trend, each gene is a fixed share of the total.
+    plain = np.log(shares), np.full(len(shares), np.log(10)), np.full(len(shares), _PLAIN_THETA)
+    clip = max(len(rows), _MIN_ROWS) ** 0.5
+    return Normalization(method, *(trend or plain), clip, float(np.median(totals)), shares)
 
 
 def _row_totals(counts: Any) -> np.ndarray:
     return np.asarray(counts.sum(axis=1), float).ravel()
-
-
-def _proportional_model(counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each gene as a fixed share of the total, for data too small to show a trend."""
-    sums = np.bincount(counts.indices, counts.data, counts.shape[1])
-    sums = np.maximum(sums, min(1.0, sums[sums > 0].min()))
-    return np.log(sums / sums.sum()), np.full(len(sums), np.log(10)), np.full(len(sums), _PLAIN_THETA)
 
 
 def _regularized_model(

@@ -56,12 +56,7 @@ class Reference:
         if self.cells is not None and model.method == "sctransform":
             counts, types = self.cells
             return centroids(fit_normalization(counts).apply(counts), types, len(self.names))
-        # Each profile becomes a vector of the slide's typical depth, of which the shared genes hold their usual part.
-        expected = np.exp(model.intercept + model.slope * np.log10(model.target))
-        depth = model.target * expected[self.positions].sum() / expected.sum()
-        vectors = np.zeros((len(self.names), len(expected)))
-        vectors[:, self.positions] = self.profiles / self.profiles.sum(axis=1, keepdims=True) * depth
-        return model.apply(vectors, np.full(len(vectors), model.target))[:, self.positions]
+        return model.apply_to_profiles(self.profiles, self.positions)
 
 
 def read_signatures(signatures: pd.DataFrame | AnnData, groupby: str | None, genes: Sequence[str]) -> Reference:
@@ -266,7 +261,7 @@ def _join_repeated_genes(values: sparse.csr_array, gene: np.ndarray, scaled: boo
 def _single_cells(values: sparse.csr_array, types: np.ndarray) -> tuple[sparse.csr_array, np.ndarray] | None:
     """A bounded sample of the typed rows, if they are raw counts of several cells a type."""
     rows = np.flatnonzero((types >= 0) & (values.sum(axis=1) > 0))
-    if len(rows) < 5 * (types.max() + 1) or not _is_counts(values):
+    if len(rows) < 5 * (int(types.max()) + 1) or not _is_counts(values):
         return None
     rows = rows[balanced_sample(types[rows], _MAX_CELL_VALUES // values.shape[1], np.random.default_rng(0))]
     return values[rows], types[rows]
