@@ -29,6 +29,11 @@ class Priors(NamedTuple):
     spread_strength: float
     anchor_strength: float
     density: float
+    #: From 0 to 1, how far a cell's contours follow its segment's outline rather than an ellipse.
+    outline_weight: float = 0.0
+    #: The usual cell's radius, and how much of it lies outside the segment.
+    radius: float = 1.0
+    margin: float = 0.0
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Bodies:
         Returns two rows by step of the profile: the molecules there, and those expected if the profile were 1.
         """
         return _refit(
-            (self.starts, self.point, self.access, self.spatial, self.rate),
+            (self.starts, self.point, self.distance, self.access, self.spatial, self.rate),
             (points.x, points.y, points.z, points.gene, points.weight, exposure, total),
             (self.counts.indptr, self.counts.indices, self.counts.data, self.moments, self.type_scores),
             (mixture.overall, np.ascontiguousarray(mixture.ratios.T), np.log(mixture.ratios)),
@@ -138,11 +143,11 @@ def _refit(
     spreads: np.ndarray,
     constants: tuple,
 ) -> np.ndarray:
-    starts, all_point, all_access, all_spatial, all_rate = pairs
+    starts, all_point, all_distance, all_access, all_spatial, all_rate = pairs
     x, y, z, gene, weight, exposure, total = points
     count_starts, count_genes, count_values, moments, type_scores = segmented
     overall, ratios, log_ratios = types
-    spread_strength, anchor_strength, usual_density, thickness = constants
+    spread_strength, anchor_strength, usual_density, outline_weight, radius, margin, thickness = constants
     f = np.float32
     longest = 0
     for cell in range(len(alive)):
@@ -217,9 +222,12 @@ def _refit(
         # New rates. A filled ellipse reaches two standard deviations.
         unit = STEPS_PER_RADIUS**2 / (4 * determinant)
         a, b, c, cx, cy = f(yy * unit), f(-2 * xy * unit), f(xx * unit), f(now[X]), f(now[Y])
+        by_ellipse, by_outline = f(1 - outline_weight), f(outline_weight * STEPS_PER_RADIUS / radius)
+        distance, inner = all_distance[run], f(radius - margin)
         for j in range(len(point)):
             u, v = dx[j] - cx, dy[j] - cy
-            steps[j] = min(np.sqrt(max(a * u * u + b * u * v + c * v * v, f(0))), f(N_STEPS - 1.001))
+            elliptic = np.sqrt(max(a * u * u + b * u * v + c * v * v, f(0)))
+            steps[j] = min(by_ellipse * elliptic + by_outline * (inner + distance[j]), f(N_STEPS - 1.001))
             spatial[j] = density * access[j]
         if thickness > 0:
             # Along z: flat with soft ends, relative to an even spread through the section.

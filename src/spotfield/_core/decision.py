@@ -10,9 +10,13 @@ from spotfield._core.posterior import Posterior
 
 # A cell's outline is drawn around its molecules within this many radii; the others have drifted from it.
 _BODY = 1.1
+# Cells were fitted to the molecules that they are now asked about, which makes their odds a little too high.
+_TEMPER = 0.92
+# The ranges across which the three signs of distrust set in.
+_SHARPNESS, _MISFIT, _UNSEGMENTED = (4.6, 5.8), (0.06, 0.1), (0.05, 0.12)
 # With full distrust, the weight that distance takes from the ellipse and from the gene; and how steeply the odds
 # fall with distance, being even at `_EVEN_RIMS` times the median distance of dangling molecules.
-_FROM_SHAPE, _FROM_GENE, _STEEPNESS, _EVEN_RIMS = 0.7, 0.6, 4.2, 0.8
+_FROM_SHAPE, _FROM_GENE, _STEEPNESS, _EVEN_RIMS = 0.7, 0.65, 4.2, 0.8
 
 
 class Decision(NamedTuple):
@@ -26,31 +30,35 @@ class Decision(NamedTuple):
 def distrust(model: Posterior) -> float:
     """From 0 to 1, how little the molecules show where cells end.
 
-    That is so where density fades with no rim and, besides, much of the tissue belongs to no segmented cell.
+    It takes three signs together: density fades with no rim, the cells' fitted sizes have little to do with their
+    segments and types, and much that looks like cells has no segment.
     """
     points, cells = model.points, model.cells
-    explained = np.zeros(len(model.total), np.float32)
-    add_up(cells.point, cells.rate, explained)
-    unexplained = 1 - (points.weight * explained / model.total).sum(dtype=float) / max(
-        points.weight.sum(dtype=float), 1
-    )
-    return float(np.clip((0.52 - model.shapes.sharpness) / 0.1, 0, 1) * np.clip((unexplained - 0.2) / 0.1, 0, 1))
+    unsegmented = np.zeros(len(model.total), np.float32)
+    add_up(model.missed.point, model.missed.rate, unsegmented)
+    if model.block.found.any():
+        add_up(cells.point, cells.rate * np.repeat(model.block.found, np.diff(cells.starts)), unsegmented)
+    share = (points.weight * unsegmented / model.total).sum(dtype=float) / max(points.weight.sum(dtype=float), 1)
+    no_rim = np.interp(model.shapes.sharpness, _SHARPNESS, (1, 0))
+    return float(no_rim * np.interp(model.shapes.misfit, _MISFIT, (0, 1)) * np.interp(share, _UNSEGMENTED, (0, 1)))
 
 
 def choose_segments(model: Posterior) -> Decision:
     """The likeliest of the block's segments. Segmented molecules keep theirs, with certainty."""
-    cells, rate, total = model.cells, model.cells.rate, model.total
-    if doubt := distrust(model):
-        others = model.background.copy()
-        add_up(model.missed.point, model.missed.rate, others)
+    cells, doubt = model.cells, distrust(model)
+    others = model.background.copy()
+    add_up(model.missed.point, model.missed.rate, others)
+    rate = cells.rate / others[cells.point]
+    if doubt:
         spatial = np.maximum(cells.spatial, np.float32(1e-20))
         nearness = np.float32(_EVEN_RIMS * model.shapes.rim + 1) / (cells.distance + 1)
         rate = (spatial / others[cells.point]) ** np.float32(1 - doubt * _FROM_SHAPE)
         rate *= (cells.rate / spatial) ** np.float32(1 - doubt * _FROM_GENE) * nearness ** np.float32(
             doubt * _STEEPNESS
         )
-        total = np.ones(len(total), np.float32)
-        add_up(cells.point, rate, total)
+    rate **= np.float32(_TEMPER)
+    total = np.ones(len(others), np.float32)
+    add_up(cells.point, rate, total)
     decision = _decide(model, cells, model.block.cell, rate, total)
     fixed = model.fixed >= 0
     np.copyto(decision.cell, model.fixed, where=fixed)

@@ -8,8 +8,10 @@ from spotfield._core.hulls import spreads_of
 _RADII = np.arange(N_STEPS) / STEPS_PER_RADIUS
 _FIRST_PROFILE = 1 / (1 + np.exp((_RADII - 1) / 0.12)) + 0.02 * np.exp(-2 * np.maximum(_RADII - 1, 0))
 _FIRST_RADIUS = 6.0
+# Segments that cover this little of their cells tell little of the shape; those that cover this much tell it all.
+_NUCLEUS_TO_WHOLE_CELL = 0.28, 0.6
 # Strengths of the priors, in molecules.
-_FIRST_SPREAD_STRENGTH, _SEGMENT_PULL, _PROPOSAL_PULL = 15.0, 4.0, 0.5
+_FIRST_SPREAD_STRENGTH, _SEGMENT_PULL, _PROPOSAL_PULL = 15.0, 6.0, 0.5
 
 
 class Morphology:
@@ -25,8 +27,12 @@ class Morphology:
         #: Of the usual cell.
         self.radius = radius or (float(np.median(radii)) if len(radii) else _FIRST_RADIUS)
         self.profile = _FIRST_PROFILE
+        #: The variance of the cells' log areas that their segments and types leave unexplained.
+        self.misfit = 0.0
         self._height = min(thickness, 2 * self.radius) ** 2 / 12
         self._segment_spreads = spreads_of(hulls + 0.5)
+        xx, xy, yy = spreads_of(hulls).T
+        self._segment_radii = 2 * np.maximum(xx * yy - xy**2, 0) ** 0.25
         spreads = np.column_stack([spreads, np.full(len(hulls), self._height)])
         self.priors = Priors(spreads, _FIRST_SPREAD_STRENGTH, _SEGMENT_PULL, density)
 
@@ -41,8 +47,8 @@ class Morphology:
 
     @property
     def sharpness(self) -> float:
-        """The density just inside the rim over that in the middle: about 0.7 for a plateau, 0.35 for a Gaussian."""
-        return float(self.profile[8:10].mean() / self.profile[0])
+        """The density at 0.75 radii over that at 1.25: about 7 for a Gaussian, and more for cells with a rim."""
+        return float(self.profile[7:9].mean() / self.profile[12:14].mean())
 
     def learn_sizes(self, cells: Bodies, missed: Bodies) -> None:
         """Regress the cells' sizes and elongations on their segments'. What that leaves sets the prior's strength."""
@@ -69,6 +75,8 @@ class Morphology:
         kind = state[:, TYPE].astype(int)
         predicted += (np.bincount(kind, weight * (size - predicted)) / (np.bincount(kind, weight) + 3))[kind]
 
+        self.misfit = mean((size - predicted) ** 2)
+
         # As a complex number, elongation has a length from 0 to 1 and twice the angle of the long axis.
         elongation, hint = (xx - yy + 2j * xy) / trace, (own_xx - own_yy + 2j * own_xy) / (own_xx + own_yy)
         expected = hint * np.clip(mean((elongation * hint.conj()).real) / (mean(np.abs(hint) ** 2) + 1e-4), 0, 2)
@@ -78,7 +86,10 @@ class Morphology:
             np.exp(predicted)[:, None] / 2 * np.column_stack([1 + expected.real, expected.imag, 1 - expected.real])
         )
         spreads = np.column_stack([spreads, np.full(len(spreads), self._height)])
-        self.priors = self.priors._replace(spreads=spreads, spread_strength=strength)
+        covered = mean(np.minimum(np.pi * self._segment_radii**2 / state[:, AREA], 1))
+        outline_weight = float(np.interp(covered, _NUCLEUS_TO_WHOLE_CELL, (0, 1)))
+        margin = mean(np.sqrt(state[:, AREA] / np.pi) - self._segment_radii)
+        self.priors = Priors(spreads, strength, _SEGMENT_PULL, self.priors.density, outline_weight, self.radius, margin)
 
     def learn_profile(self, histogram: np.ndarray) -> None:
         """From the molecules seen and expected at each step, as `Bodies.refit` gives them. It never rises outward."""

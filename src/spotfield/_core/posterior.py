@@ -16,12 +16,15 @@ from spotfield._core.cell_mixture import Mixture, fit_mixture, summed_by_type
 from spotfield._core.counts import tally
 from spotfield._core.hulls import centres_of, reach_of
 from spotfield._core.morphology import Morphology
+from spotfield._core.votes import votes
 
 N_ITERATIONS = 8
 _RETYPE_AFTER = (2, 4)
 # After these iterations, proposed cells that are less likely than this are dropped.
-_WEED_AFTER = {1: 0.2, 3: 0.5, 5: 0.65}
+_WEED_AFTER = {1: 0.25, 3: 0.55, 5: 0.7}
+_VOTE_AFTER = (4, 7)
 _NEAREST_CELLS = 4  # for each 10 µm of thickness
+_WHOLE_CELL_EXCLUSION = 8.0
 _FIRST_BACKGROUND = 0.01
 
 
@@ -62,7 +65,10 @@ class Posterior:
         hulls[block.found] = (hulls[block.found] + reach_of(anchors[block.found])) / 2
         n_nearest = _NEAREST_CELLS * int(np.clip(round(points.thickness / 10), 1, 4))
         pairs, self.gap = pair_up(points, hulls, z_ranges, n_nearest, reach)
-        self.exposure = np.float32(points.probe_area) * ((points.row < 0) & (self.gap > 0))
+        # Probes measure the area in which a molecule would be dangling.
+        self.exposure = np.float32(points.probe_area) * (points.row < 0)
+        inside = np.flatnonzero(pairs.distance == 0)
+        self.exposure[pairs.point[inside[~block.found[np.searchsorted(pairs.starts, inside, side="right") - 1]]]] = 0
         near = self.gap[(points.row >= 0) & (self.gap < reach)]
         self.shapes = Morphology(hulls, near, radius, points.thickness, crowding)
 
@@ -124,6 +130,9 @@ class Posterior:
                 remote = _FIRST_BACKGROUND / (_FIRST_BACKGROUND + shapes.first_rates(self.gap))
                 self._learn_background(np.clip(remote, 0.02, 1 if len(cells) > len(missed) else 0.1))
             self._add_up()
+            if iteration == 1 and shapes.priors.outline_weight:
+                # Whole cells that touch meet about half-way between their segments.
+                cells.access **= np.float32(1 + _WHOLE_CELL_EXCLUSION * shapes.priors.outline_weight)
             if iteration in _RETYPE_AFTER:
                 self._learn_types()
             if iteration in _WEED_AFTER:
@@ -131,8 +140,25 @@ class Posterior:
                 cells.drop_faint(self.total, 0.001 * iteration, shapes.rim)
                 missed.drop_faint(self.total, 0.001 * iteration, 0.0)
                 self._add_up()
+            if iteration in _VOTE_AFTER:
+                self._vote()
             _mark(cells.point, cells.rate, self.total, 1 << iteration, self.claimed)
         return self
+
+    def spatial_total(self) -> np.ndarray:
+        """By point, the sum of all rates whatever the gene."""
+        total = np.full(len(self.total), self.level, np.float32)
+        for group in (self.cells, self.missed):
+            add_up(group.point, group.spatial, total)
+        return total
+
+    def _vote(self) -> None:
+        spatial = self.spatial_total()
+        for group in (self.cells, self.missed):
+            factor = votes(group, self.points, self.total, spatial, self.shapes.radius)
+            for values in (group.access, group.spatial, group.rate):
+                values *= factor
+        self._add_up()
 
     def _learn_background(self, share: np.ndarray) -> None:
         stray = np.bincount(self.points.gene, self.points.weight * share, len(self.gene_totals))

@@ -8,7 +8,7 @@ from scipy import ndimage, sparse
 from scipy.spatial import cKDTree
 from scipy.special import expit
 
-from spotfield._core.bodies import AREA, TOTAL, Bodies, add_up
+from spotfield._core.bodies import AREA, TOTAL, Bodies
 from spotfield._core.candidates import BIN, Points, pair_up
 from spotfield._core.counts import tally
 from spotfield._core.hulls import reach_of
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from spotfield._core.posterior import Posterior
 
 # In radii of the usual cell.
-_KERNEL, _SPACING, _SPACING_ALONE, _CORE, _REACH = 0.45, 1.5, 1.25, 0.6, 2.2
+_KERNEL, _SPACING, _SPACING_ALONE, _CORE, _REACH = 0.45, 1.6, 1.45, 0.6, 2.2
 # A proposal needs this share of the usual density, and this many molecules under the kernel.
 _LEAST_DENSITY, _FEWEST_MOLECULES = 0.35, 2.5
 
@@ -77,11 +77,8 @@ def evidence(model: "Posterior") -> np.ndarray:
     undisputed its molecules are, and how much better it explains their genes than all else does.
     """
     missed, cells = model.missed, model.cells
-    spatial = np.full(len(model.total), model.level, np.float32)
-    for group in (cells, missed):
-        add_up(group.point, group.spatial, spatial)
     pairs = missed.starts, missed.point, missed.spatial, missed.rate
-    sums = _sum_evidence(pairs, model.points.weight, spatial, model.total, model.background, model.level)
+    sums = _sum_evidence(pairs, model.points.weight, model.spatial_total(), model.total, model.background, model.level)
     count, undisputed, genes = sums[missed.alive].T
     state = missed.state[missed.alive]
     usual = np.median(cells.state[:, TOTAL] if len(cells) > 10 else np.append(cells.state[:, TOTAL], count))

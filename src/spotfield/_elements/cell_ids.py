@@ -71,7 +71,8 @@ def spanning(bounds: np.ndarray) -> np.ndarray:
         return sides.max(axis=1, initial=0) > _WIDEST_CELL
     whole = bounds[:, 2:].max(axis=0) - bounds[:, :2].min(axis=0)
     longest = sides.max(axis=1)
-    return (longest > _WIDEST_CELL) | ((sides > 0.6 * whole).all(axis=1) & (longest > max(4 * np.median(longest), 40)))
+    widest = np.clip(25 * np.median(longest), 400, _WIDEST_CELL)
+    return (longest > widest) | ((sides > 0.6 * whole).all(axis=1) & (longest > max(4 * np.median(longest), 40)))
 
 
 def check_sizes(bounds: np.ndarray, ids: Sequence[str], source: str) -> None:

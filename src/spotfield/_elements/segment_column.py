@@ -56,7 +56,7 @@ def _without_markers(places: pd.DataFrame, source: str) -> pd.DataFrame:
             return places
     places, boxes = places[places["id"] != "0"], boxes[~zero]
     large = boxes["id"][cell_ids.spanning(boxes[["x0", "y0", "x1", "y1"]].to_numpy())]
-    if len(large) == 1 and (places["id"] == large.iloc[0]).sum() > 4:
+    if len(large) == 1 and cell_ids.scattered(places[places["id"] == large.iloc[0]], ["id"]).empty:
         logger.warning(f"In {source}, the id {listed(list(large))} lies all over the slide and is read as no cell.")
         return places[places["id"] != large.iloc[0]]
     return places
