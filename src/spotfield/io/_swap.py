@@ -1,0 +1,102 @@
+"""Replacing a folder in one step."""
+
+import ctypes
+import errno
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import locket
+
+_AT_FDCWD = -100
+_EXCHANGE = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+
+
+@contextmanager
+def workspace(target: Path) -> Iterator[Path]:
+    """A free path on the file system of `target`, in a hidden folder that is removed afterwards.
+
+    Whatever an interrupted save left there is cleared first.
+    """
+    folder = target.with_name(f".{target.name}.saving")
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locket.lock_file(str(folder / "lock"), timeout=0))
+        except locket.LockError:
+            raise RuntimeError(f"Another process is saving to {target}. Wait until it has finished.") from None
+        except OSError as error:
+            # Some cluster file systems have no locks.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                raise
+        _clear(folder, target)
+        try:
+            yield folder / uuid.uuid4().hex
+        finally:
+            _clear(folder, target)
+            stack.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clear(folder: Path, target: Path) -> None:
+    if (folder / "previous").exists() and not target.exists():
+        (folder / "previous").rename(target)
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def swap_in(new: Path, target: Path) -> None:
+    """Put `new`, a path from `workspace`, in the place of `target`."""
+    if not target.exists():
+        new.rename(target)
+    elif not _exchange(new, target):
+        # Between these two the store is whole but under another name, from which `workspace` brings it back.
+        target.rename(new.with_name("previous"))
+        new.rename(target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Let two paths trade places atomically, if the system and the file system can."""
+    if sys.platform == "win32":
+        return False
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _EXCHANGE)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(bytes(first), bytes(second), _EXCHANGE)
+    else:
+        return False
+    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code), str(second))
+    return not failed
+
+
+def link(source: Path, copy: Path) -> None:
+    """Give a file or folder a second name at no cost in space; where there are no hard links, copy it."""
+    if source.is_symlink():
+        copy.symlink_to(source.readlink())
+    elif source.is_dir():
+        shutil.copytree(source, copy, symlinks=True, copy_function=_link_file)
+    else:
+        _link_file(source, copy)
+
+
+def _link_file(source: str | Path, copy: str | Path) -> None:
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copy2(source, copy)
+
+
+def flush(folder: Path) -> None:
+    """Have the newly written files reach the disk, so that a power cut after the swap leaves none empty."""
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
+            with suppress(PermissionError), file.open("rb+") as stream:
+                os.fsync(stream)

@@ -1,0 +1,248 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import spatialdata as sd
+import zarr
+from spatialdata._io.format import SpatialDataContainerFormatV01
+from spatialdata.datasets import blobs
+from spatialdata.transformations import Scale, get_transformation, set_transformation
+
+import spotfield as sf
+from spotfield.io import _save, _swap
+
+
+def files(folder):
+    """Every file with its inode and bytes."""
+    return {
+        file.relative_to(folder): (file.stat().st_ino, file.read_bytes())
+        for file in folder.rglob("*")
+        if file.is_file()
+    }
+
+
+def names(sdata):
+    return {name for _, name, _ in sdata.gen_elements()}
+
+
+def tissue(seed=0):
+    rng = np.random.default_rng(seed)
+    xy = rng.uniform(0, 60, (3000, 2))
+    genes = np.where(xy[:, 0] < 30, rng.choice(list("aab"), 3000), rng.choice(list("bcc"), 3000))
+    frame = pd.DataFrame({"x": xy[:, 0], "y": xy[:, 1], "gene": pd.Categorical(genes)})
+    return sd.SpatialData(points={"transcripts": sd.models.PointsModel.parse(frame, feature_key="gene", npartitions=2)})
+
+
+def map_types(sdata, order):
+    signatures = pd.DataFrame([[8, 4, 0.1], [0.1, 4, 8]], index=["left", "right"], columns=list("abc"))
+    sf.tl.map_cell_types(sdata, signatures=signatures.loc[order])
+
+
+def state(path):
+    """Which label the left half has, after checking that the map and its table agree."""
+    sdata = sd.read_zarr(path)
+    assert len(sdata["transcripts"]) == 3000
+    labels = sdata["cell_types"].to_numpy()
+    label = labels[len(labels) // 2, len(labels) // 4]
+    assert sdata["cell_types_table"].obs.set_index("label")["cell_type"][label] == "left"
+    return label
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    sdata = tissue()
+    own = blobs(32, 20)
+    for name in ("blobs_multiscale_image", "blobs_labels", "blobs_polygons", "table"):
+        sdata[name] = own[name]
+    sdata.attrs["owner"] = "Ada"
+    sf.pp.density(sdata, bandwidth=3)
+    map_types(sdata, ["left", "right"])
+    path = tmp_path_factory.mktemp("template") / "slide.zarr"
+    sdata.write(path)
+    (path / "notes.txt").write_text("mine")
+    return path
+
+
+@pytest.fixture
+def store(template, tmp_path):
+    return Path(shutil.copytree(template, tmp_path / "slide.zarr"))
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_results_are_replaced_and_the_rest_is_untouched(store, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(_swap, "_exchange", lambda *_: False)
+    before = files(store)
+    sdata = sd.read_zarr(store)
+    all_names = names(sdata)
+    del sdata["blobs_labels"], sdata["blobs_polygons"]
+    map_types(sdata, ["right", "left"])
+    sf.io.save(sdata)
+
+    after = files(store)
+    theirs = [file for file in before if len(file.parts) > 2 and not file.parts[1].startswith("cell_types")]
+    assert all(after[file] == before[file] for file in [*theirs, Path("notes.txt")])
+    assert state(store) == 2
+    assert names(sd.read_zarr(store)) == all_names
+    assert sd.read_zarr(store).attrs["owner"] == "Ada"
+    assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["blobs_labels", "cell_types"]
+    assert sd.get_dask_backing_files(sdata["cell_types"])[0].startswith(str(store))
+    assert [entry.name for entry in store.parent.iterdir()] == ["slide.zarr"]
+
+
+def test_an_element_computed_from_its_stored_self(store):
+    sdata = sd.read_zarr(store)
+    labels = sdata["blobs_labels"].to_numpy()
+    sdata["blobs_labels"] = sd.models.Labels2DModel.parse(sdata["blobs_labels"].data[::-1], dims=("y", "x"))
+    sdata["transcripts"] = sdata["transcripts"][sdata["transcripts"]["gene"] != "a"]
+    set_transformation(sdata["blobs_multiscale_image"], Scale([2, 2], ("x", "y")), "other")
+    for _ in range(2):
+        sf.io.save(sdata, store)
+        for one in (sdata, sd.read_zarr(store)):
+            np.testing.assert_array_equal(one["blobs_labels"], labels[::-1])
+            assert set(one["transcripts"]["gene"].compute()) == {"b", "c"}
+            assert "other" in get_transformation(one["blobs_multiscale_image"], get_all=True)
+
+
+def test_another_object_replaces_results_but_not_inputs(store):
+    before = files(store)
+    with pytest.raises(ValueError, match=r"'transcripts'.*overwrite=True"):
+        sf.io.save(tissue(seed=1), store)
+    assert files(store) == before
+
+    again = tissue()
+    sf.pp.density(again, bandwidth=3)
+    map_types(again, ["right", "left"])
+    sf.io.save(again, store)
+    assert state(store) == 2
+    assert sd.read_zarr(store).attrs["owner"] == "Ada"
+
+    sf.io.save(tissue(seed=1), store, overwrite=True)
+    assert names(sd.read_zarr(store)) == {
+        "transcripts",
+        "blobs_multiscale_image",
+        "blobs_labels",
+        "blobs_polygons",
+        "table",
+    }
+
+
+def test_only_stores_and_free_paths_are_written(store, tmp_path):
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers" / "thesis.tex").write_text("years of work")
+    zarr.create_group(tmp_path / "image.zarr").create_array("0", shape=(2,), dtype="u1")
+    before = files(tmp_path)
+    for path in ("papers", "papers/thesis.tex", "image.zarr", "slide.zarr/inner.zarr"):
+        with pytest.raises(ValueError, match="Choose another path"):
+            sf.io.save(tissue(), tmp_path / path, overwrite=True)
+    assert files(tmp_path) == before
+    (tmp_path / "empty").mkdir()
+    for path in ("empty", "new/deep.zarr"):
+        sf.io.save(tissue(), tmp_path / path)
+        assert len(sd.read_zarr(tmp_path / path)["transcripts"]) == 3000
+
+
+def test_full_disk_leaves_store_and_object(store, monkeypatch):
+    def no_space(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = files(store)
+    sdata = sd.read_zarr(store)
+    map_types(sdata, ["right", "left"])
+    for owner, name in ((zarr.storage.LocalStore, "set"), (zarr, "consolidate_metadata"), (os, "fsync")):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(owner, name, no_space)
+            sf.io.save(sdata)
+        assert files(store) == before
+    sf.io.save(sdata)
+    assert state(store) == 2
+
+
+KILLED_SAVES = """
+import os, shutil, signal, sys
+import spatialdata as sd, spotfield as sf
+from spotfield.io import _save
+
+template, donor, *cases = sys.argv[1:]
+for case in cases:
+    steps = [step.split("-") for step in os.path.basename(case).split("+")]
+    awaited = [event for event, times in steps for _ in range(int(times))]
+    shutil.copytree(template, case)
+    if (child := os.fork()) == 0:
+        def kill_at(event, _):
+            if awaited and event == awaited[0] and awaited.pop(0) and not awaited:
+                os.kill(os.getpid(), signal.SIGKILL)
+        sdata, new = sd.read_zarr(case, selection=("points",)), sd.read_zarr(donor, selection=("labels", "tables"))
+        for name in ("cell_types", "cell_types_table"):
+            sdata[name] = new[name]
+        sys.addaudithook(kill_at)
+        sf.io.save(sdata)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_kill_at_any_stage_leaves_the_old_or_the_new_state(template, store, tmp_path):
+    donor = sd.read_zarr(store)
+    map_types(donor, ["right", "left"])
+    sf.io.save(donor)
+    # While writing, while linking, just before the swap, and while the old state is being removed.
+    expected = {"os.rename-8": 1, "os.link-5": 1, "ctypes.dlopen-1": 1, "ctypes.dlopen-1+os.remove-9": 2}
+    cases = [tmp_path / name for name in expected]
+    done = subprocess.run([sys.executable, "-c", KILLED_SAVES, template, store, *cases], capture_output=True, text=True)
+    assert done.stdout.split() == [str(-signal.SIGKILL)] * len(cases), done.stderr
+    assert {case.name: state(case) for case in cases} == expected
+    sf.io.save(sd.read_zarr(cases[0], selection=("points",)))
+    assert not (tmp_path / f".{cases[0].name}.saving").exists()
+
+
+def test_a_swap_cut_between_two_renames_is_undone(store):
+    (store.parent / ".slide.zarr.saving").mkdir()
+    store.rename(store.parent / ".slide.zarr.saving" / "previous")
+    sf.io.save(sd.SpatialData(), store)
+    assert state(store) == 1
+
+
+def test_what_a_failed_write_element_left_is_not_listed(store):
+    zarr.open_group(store, use_consolidated=False)["images"].create_group("partial")
+    sf.io.save(sd.read_zarr(store))
+    assert "partial" not in sd.read_zarr(store)
+
+
+def test_large_field_is_stored_as_its_parameters(tmp_path, monkeypatch):
+    sdata, path = tissue(), tmp_path / "s.zarr"
+    sf.pp.vector_field(sdata, bandwidth=4)
+    sf.io.save(sdata, path)
+    assert "vector_field" in sd.read_zarr(path)
+    monkeypatch.setattr(_save, "_LARGE_FIELD_BYTES", 1000)
+    sf.pp.vector_field(sdata, bandwidth=2, pixel_size=2)
+    expected = sdata["vector_field"].to_numpy()
+    sf.io.save(sdata)
+    np.testing.assert_array_equal(sdata["vector_field"], expected)
+    reopened = sd.read_zarr(path)
+    assert "vector_field" not in reopened
+    sf.pp.vector_field(reopened)
+    np.testing.assert_array_equal(reopened["vector_field"], expected)
+    sf.io.save(reopened, vector_field=True)
+    np.testing.assert_array_equal(sd.read_zarr(path)["vector_field"], expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_zarr_2_store_stays_one(tmp_path):
+    path = tmp_path / "old.zarr"
+    tissue().write(path, sdata_formats=SpatialDataContainerFormatV01())
+    sdata = sd.read_zarr(path)
+    sf.pp.density(sdata, bandwidth=3)
+    for order, label in ((["left", "right"], 1), (["right", "left"], 2)):
+        map_types(sdata, order)
+        sf.io.save(sdata)
+        assert state(path) == label
+    assert not list(path.rglob("zarr.json"))
