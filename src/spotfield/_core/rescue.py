@@ -5,7 +5,7 @@ import numpy as np
 from spotfield._core.clustering import centroids, correlations
 from spotfield._core.neighbors import row_blocks
 
-_SEEDS = 10
+_SEEDS = 5
 _ROUNDS = 3
 
 
@@ -13,7 +13,7 @@ def marker_rows(normalized: np.ndarray, labels: np.ndarray, markers: np.ndarray,
     """Which rows belong to the type that the columns `markers` describe.
 
     Of the rows in which they are `expressed`, the highest in the markers start the type. It then takes each row that is
-    at least half as high in them as its members and resembles it more than the rest of the row's own cluster.
+    at least half as high in them as those and resembles it more than the rest of the row's own cluster.
     """
     values = normalized[:, markers]
     score = ((values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-12)).mean(axis=1)
@@ -23,7 +23,7 @@ def marker_rows(normalized: np.ndarray, labels: np.ndarray, markers: np.ndarray,
     seeds = candidates[np.argsort(-score[candidates], kind="stable")[:_SEEDS]]
     members = seeds = seeds[score[seeds] >= score[seeds[0]] / 2]
     for _ in range(_ROUNDS):
-        high = candidates[score[candidates] >= score[members].mean() / 2]
+        high = candidates[score[candidates] >= score[seeds].mean() / 2]
         # Without the high rows, a cluster that is mostly this type cannot hold on to them.
         others = labels.copy()
         others[high] = -1

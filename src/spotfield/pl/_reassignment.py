@@ -52,7 +52,7 @@ def assignments(
         Its `key_added`.
     zoom
         The part to show, as (min x, min y, max x, max y) in µm, with at most a million transcripts. By default
-        120 µm around the cell nearest the middle.
+        the square of 120 µm whose cells hold most molecules.
     legend
         Explain the marks.
     scale_bar
@@ -75,8 +75,7 @@ def assignments(
     outlines, points = sdata.shapes[shapes_key], sdata.points[points_key]
     centres = np.asarray(result.table.obsm["spatial"])[:, :2]
     if zoom is None:
-        middle = centres[np.linalg.norm(centres - np.median(centres, axis=0), axis=1).argmin()]
-        zoom = [*(middle - _DEFAULT_SIDE / 2), *(middle + _DEFAULT_SIDE / 2)]
+        zoom = _busiest_square(centres, np.ravel(result.table.X.sum(axis=1)))
     view = View.around(centres, zoom)
     to_microns = Frame.of(outlines, np.eye(4)).to_microns(points, points_key)
     parts = partitions(points, ["x", "y", "sparcle_cell", "sparcle_status"])
@@ -84,7 +83,7 @@ def assignments(
     coords, cell = seen[["x", "y"]].to_numpy(), result.table.obs_names.get_indexer(seen["sparcle_cell"])
     moved = (seen["sparcle_status"] == "reassigned").to_numpy() & (cell >= 0)
     stayed = ~moved & (cell >= 0)
-    palette = to_rgba_array(distinct_colors(_CELL_COLORS))
+    palette = to_rgba_array(distinct_colors(_CELL_COLORS)) * (0.85, 0.85, 0.85, 1)
     colors = palette[cell % _CELL_COLORS]
 
     near = outlines.geometry.cx[view.left : view.right, view.top : view.bottom]
@@ -94,7 +93,7 @@ def assignments(
         rings = [shapely.get_coordinates(outline) for outline in near]
         ax.add_collection(PolyCollection(rings, facecolors="none", edgecolors=palette[rows % _CELL_COLORS], lw=0.7))
         lines = np.stack([coords[moved], centres[cell[moved]]], axis=1)
-        ax.add_collection(LineCollection(list(lines), colors=colors[moved], lw=0.4, alpha=0.5, rasterized=True))
+        ax.add_collection(LineCollection(list(lines), colors=colors[moved], lw=0.5, alpha=0.7, rasterized=True))
         ax.scatter(*coords[cell < 0].T, c="#999999", marker="x", s=size, linewidths=0.4, rasterized=True)
         ax.scatter(*coords[stayed].T, c="black", **_canvas.dot_style(len(coords), size / 2))
         ax.scatter(*coords[moved].T, c=colors[moved], **_canvas.dot_style(len(coords), size))
@@ -107,6 +106,12 @@ def assignments(
             ]
             ax.legend(handles=marks, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=8, frameon=False)
     return ax
+
+
+def _busiest_square(centres: np.ndarray, totals: np.ndarray) -> list[float]:
+    corners = np.floor(centres / _DEFAULT_SIDE) * _DEFAULT_SIDE
+    x, y = pd.Series(totals).groupby(list(corners.T)).sum().idxmax()
+    return [x, y, x + _DEFAULT_SIDE, y + _DEFAULT_SIDE]
 
 
 def _in_view(frame: pd.DataFrame, matrix: np.ndarray, view: View) -> pd.DataFrame:
