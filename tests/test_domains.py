@@ -5,6 +5,7 @@ import spatialdata
 from class_maps import scatter_cells, with_map
 from scipy import ndimage
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 from spatialdata.transformations import Affine, Scale, get_transformation
 
@@ -66,6 +67,14 @@ def test_blobs_and_uniform_tissue_get_their_number():
     assert domains.max() == 3
     assert agreement(BLOBS, domains, classes) > 0.75
     assert found(scatter_cells(0 * BLOBS, share=0)).max() == 1
+
+
+def test_a_dense_layer_does_not_spread_into_sparse_tissue():
+    band = np.abs(Y - 200) < 35
+    classes = np.where(band, scatter_cells(band * 1, share=0.9, spacing=8), scatter_cells(band * 0, spacing=35))
+    domains = found(classes.astype(np.uint8))
+    assert domains.max() == 2
+    assert 60 < np.mean((domains == domains[200, 200]).sum(axis=0)) < 130
 
 
 @pytest.mark.parametrize("flavor", ["refined", "paper"])
@@ -194,11 +203,11 @@ def test_bad_input_changes_nothing(options, message):
 
 
 def test_neighborhoods_match_direct_discs(layers):
-    classes = layers[::2, ::2]
+    classes = layers[::2, :200:2]
     shares = sf.get.type_neighborhoods(with_map(classes), radius=25, enrichment=False)
-    centres = np.argwhere(classes == 1)[::3]
+    centres = np.argwhere(classes == 1)
     pixels, types = np.argwhere(classes), np.eye(10)[classes[classes > 0] - 1]
-    counts = (np.linalg.norm(centres[:, None] - pixels, axis=2) <= 25) @ types
+    counts = (cdist(centres, pixels) <= 25) @ types
     np.testing.assert_allclose(shares.loc["t1"], (counts / counts.sum(axis=1, keepdims=True)).mean(axis=0), atol=0.01)
     enrichment = sf.get.type_neighborhoods(with_map(classes), radius=25)
     assert enrichment.loc["t1", "t2"] > 0.5 > 0 > enrichment.loc["t1", "t7"]

@@ -6,7 +6,7 @@ import shapely
 import spatialdata
 from anndata import AnnData
 from class_maps import with_map
-from helpers import as_sdata, scattered
+from helpers import as_sdata, scattered, values_under
 from spatialdata.models import Labels2DModel, Labels3DModel, ShapesModel, TableModel
 from spatialdata.transformations import Affine, Scale, Translation
 
@@ -121,3 +121,39 @@ def test_matching_score_counts_cells_with_enough_overlap(kind):
     assert sf.metrics.matching_score(sdata, **options, min_overlap=0.3)["A"] == 1 / 3
     with pytest.raises(ValueError, match="share no name"):
         sf.metrics.matching_score(sdata, table_key="table", groupby="kind_of_cell")
+
+
+@pytest.fixture(scope="module")
+def mapped():
+    sdata = sf.datasets.simulate(size=150, n_types=4, n_genes=40, n_layers=2)
+    sf.pp.density(sdata)
+    sf.tl.map_cell_types(sdata, signatures=sdata["truth"].varm["signatures"])
+    return sdata
+
+
+def test_a_real_map_gives_true_types_and_its_own_scores(mapped):
+    sf.tl.filter_map(mapped, min_score=0.9, min_density=0.3)
+    labels, score, density = (mapped[key].to_numpy() for key in ("cell_types", "cell_types_score", "density"))
+    np.testing.assert_array_equal(mapped["cell_types_filtered"], labels * ((score >= 0.9) & (density >= 0.3))[0])
+    sf.tl.label_transcripts(mapped, labels_key="cell_types_filtered")
+    found = mapped["labelled_transcripts"].compute().dropna(subset=["cell_type", "true_type"])
+    assert (found["cell_type"].astype(str) == found["true_type"].astype(str)).mean() > 0.85
+    under = values_under(mapped["cell_types_score"], found[["x", "y"]].to_numpy())
+    np.testing.assert_array_equal(found["cell_type_score"], under)
+    sf.tl.label_cells(mapped, table_key="truth", key_added="map")
+    obs = mapped["truth"].obs
+    assert (obs["map_cell_type"].astype(str) == obs["cell_type"].astype(str)).mean() > 0.9
+    assert 0.8 < obs["map_cell_type_score"].mean() <= 1
+
+
+def test_compare_regions_sides_with_the_map_against_wrong_segments(mapped):
+    obs = mapped["truth"].obs
+    first, second = np.unravel_index(np.corrcoef(mapped["cell_types_table"].X).argmin(), (4, 4))
+    first, second = mapped["cell_types_table"].obs["cell_type"].iloc[[first, second]]
+    obs["claimed"] = obs["cell_type"].where(obs["cell_type"] != second, first)
+    found = sf.metrics.compare_regions(mapped, table_key="truth", groupby="claimed").loc[first]
+    assert found.loc["map_only", "correlation"] > found.loc["segment_only", "correlation"] + 0.1
+    on_map = mapped["cell_types_table"].obs.set_index("cell_type").loc[first, "n_pixels"]
+    assert found["area"][["overlap", "map_only"]].sum() == on_map
+    nuclei = mapped["nucleus_boundaries"].area.to_numpy()[obs["claimed"] == first].sum()
+    assert found["area"][["overlap", "segment_only"]].sum() == pytest.approx(nuclei, rel=0.03)

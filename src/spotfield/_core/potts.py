@@ -19,8 +19,13 @@ _STRAY_SHARE = 0.2
 # Evidence is a density power divergence. The log-likelihood, its limit at 0, lets a domain grow into any neighbour
 # whose types it tolerates better than the neighbour tolerates its own.
 _POWER = 0.4
+_PACKING_WEIGHT = 0.6
 # Nats that a border costs for each cell along it, and that a domain costs.
 _BORDER_COST, _DOMAIN_COST = 0.5, 20.0
+# Where types are mixed at random, borders still wind their way to some gain. Both costs then rise by this factor.
+_DOUBT_IF_RANDOM = 3.0
+# The z-score from which nearby bins count as more alike than at random.
+_STRUCTURED = 2.5
 # A domain must also explain this share of what all explain, unless it differs by this much for each cell.
 _MIN_SHARE, _CLEAR_CONTRAST, _CLEAR_GAIN = 0.02, 0.5, 100.0
 _MAX_FEATURES = 48
@@ -54,9 +59,10 @@ class _MeanField:
         self.voters = tissue.density[:, None] + np.float32(0.01) * tissue.density.mean()
         self.turnout = tissue.smooth(self.voters, _VOTE)
         # Evidence grows with the root of the cells seen, which keeps its noise the same in dense and sparse tissue.
+        # The half cell added keeps a lone cell from outvoting its surroundings.
         bins = tissue.steerings[0].bins
         unit = np.prod([tissue.radius / 5 / side for side, n in zip(bins.size, bins.shape, strict=True) if n > 1])
-        self.gain = (_EVIDENCE_WEIGHT * unit / np.sqrt(tissue.density * unit + 0.05)).astype(np.float32)[:, None]
+        self.gain = (_EVIDENCE_WEIGHT * unit / np.sqrt(tissue.density * unit + 0.5)).astype(np.float32)[:, None]
         self.border_scale = np.sqrt(tissue.density) * 1.25 * bins.size[2] / (_VOTE * tissue.radius)
 
     def votes(self, membership: np.ndarray) -> np.ndarray:
@@ -69,7 +75,11 @@ class _MeanField:
             shares = self._shares(counts)
             shares = (1 - _STRAY_SHARE) * shares + _STRAY_SHARE * shares.mean(axis=0)
             fit = shares**_POWER / _POWER - (shares ** (1 + _POWER)).sum(axis=1, keepdims=True) / (1 + _POWER)
-            scores = self.tissue.smooth(self.tissue.cells @ fit.T.astype(np.float32), _EVIDENCE) * self.gain
+            # Without a Poisson term for the packing, a dense layer would spread far into sparse neighbours.
+            packing = (counts.sum(axis=1) + 0.01) / (self.membership.sum(axis=0) + 0.01)
+            fit += _PACKING_WEIGHT * np.log(packing)[:, None]
+            evidence = self.tissue.cells @ fit.T.astype(np.float32) - _PACKING_WEIGHT * packing
+            scores = self.tissue.smooth(evidence, _EVIDENCE) * self.gain
             scores += _VOTE_WEIGHT * self.votes(self.membership) + _SIZE_WEIGHT * np.log1p(counts.sum(axis=1))
             labels = scores.argmax(axis=1)
             alive = np.bincount(labels, minlength=scores.shape[1]) > 0
@@ -80,20 +90,20 @@ class _MeanField:
             odds = np.exp(np.maximum(self.scores, -30))
             self.membership = odds / odds.sum(axis=1, keepdims=True)
 
-    def merge_one_pair(self, *, only_weak: bool) -> bool:
+    def merge_one_pair(self, doubt: float, *, only_weak: bool) -> bool:
         """Merge the two domains that gain least from being apart; with ``only_weak``, if that gain is too small."""
         hard = _one_hot(self.scores.argmax(axis=1), self.scores.shape[1])
         counts = (self.tissue.cells.T @ hard).T.astype(float)
         borders = (hard.T * self.border_scale) @ self.votes(hard)
         apart = self._log_likelihood(counts)
         gain = apart[:, None] + apart - self._log_likelihood(counts[:, None] + counts)
-        gain -= _BORDER_COST * (borders + borders.T)
+        gain -= doubt * _BORDER_COST * (borders + borders.T)
         np.fill_diagonal(gain, np.inf)
         if only_weak:
             sizes = counts.sum(axis=1) + 1e-6
             explained = apart.sum() - self._log_likelihood(counts.sum(axis=0))
             clear = _CLEAR_GAIN + _CLEAR_CONTRAST * sizes[:, None] * sizes / (sizes[:, None] + sizes)
-            gain[gain > _DOMAIN_COST + np.minimum(_MIN_SHARE * explained, clear)] = np.inf
+            gain[gain > doubt * _DOMAIN_COST + np.minimum(_MIN_SHARE * explained, clear)] = np.inf
         if np.isinf(gain.min()):
             return False
         kept, gone = np.unravel_index(gain.argmin(), gain.shape)
@@ -118,10 +128,16 @@ def fit_potts(maps: Sequence[Bins], radius: float, n_domains: int | None, rng: n
     del features
     keep = n_domains or 1
     field.relax(3, keep)
-    while field.scores.shape[1] > keep and field.merge_one_pair(only_weak=n_domains is None):
-        field.relax(1, keep)
-    field.relax(4, keep)
-    return field.scores
+    mixed = n_domains is None and max(_likeness(bins, 0.4 * radius) for bins in maps) < _STRUCTURED
+    doubt = _DOUBT_IF_RANDOM if mixed else 1.0
+    settled = False
+    while True:
+        # A domain that seemed worth keeping may dwindle as the borders settle, so look again afterwards.
+        merged = field.scores.shape[1] > keep and field.merge_one_pair(doubt, only_weak=n_domains is None)
+        if settled and not merged:
+            return field.scores
+        field.relax(1 if merged else 4, keep)
+        settled = not merged
 
 
 def _describe(maps: Sequence[Bins], radius: float) -> tuple[_Tissue, np.ndarray]:
@@ -164,6 +180,23 @@ def _pixels_in_a_cell(bins: Bins) -> float:
     return float(np.clip(min(estimates, default=totals.mean()), 1, np.prod(bins.pixels) * 2))
 
 
+def _likeness(bins: Bins, distance: float) -> float:
+    """The z-score of how alike bins this far apart are, along the axis or diagonal on which they are most so."""
+    counts, totals = bins.counts.astype(float), bins.counts.sum(axis=1)
+    overall = np.maximum(counts.sum(axis=0) / totals.sum(), 1e-12)
+    scaled = counts @ sparse.diags_array(1 / overall)
+    z, y, x = (max(round(distance / side), 1) for side in bins.size)
+    below = bins.neighbors(1, y)
+    diagonals = [np.where(below < 0, -1, bins.neighbors(2, shift)[below]) for shift in (x, -x)]
+    scores = []
+    for others in (bins.neighbors(0, z), below, bins.neighbors(2, x), *diagonals):
+        here = np.flatnonzero(others >= 0)
+        # The product of two bins' Pearson residuals, which has a mean of 0 if they are independent.
+        products = scaled[here].multiply(counts[others[here]]).sum(axis=1) - totals[here] * totals[others[here]]
+        scores.append(products.sum() / (np.linalg.norm(products) + 1e-9))
+    return max(scores)
+
+
 def _root_shares(counts: np.ndarray) -> np.ndarray:
     return np.sqrt(counts / (counts.sum(axis=1, keepdims=True) + np.float32(1e-12)))
 
@@ -176,7 +209,8 @@ def _k_means(features: np.ndarray, weights: np.ndarray, k: int, rng: np.random.G
     from scipy.cluster.vq import vq
 
     sample = features[rng.choice(len(features), _SAMPLE, p=weights / weights.sum())]
-    centres, distance = [], np.full(len(sample), 4.0)
+    centres: list[np.ndarray] = []
+    distance = np.full(len(sample), 4.0)
     while len(centres) < k and distance.max() > 1e-6:
         centres.append(sample[rng.choice(len(sample), p=distance / distance.sum())])
         distance = np.minimum(distance, ((sample - centres[-1]) ** 2).sum(axis=1))

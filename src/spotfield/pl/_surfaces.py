@@ -51,8 +51,7 @@ def rotating_view(
     labels_key, groups, min_voxels, keep
         As in :func:`~spotfield.io.export_ply`.
     zoom
-        The part to show, as (min x, min y, max x, max y) in µm. By default up to 300 × 300 µm in the middle of a map
-        of cell types, and the whole of a map of domains.
+        The part to show, as (min x, min y, max x, max y) in µm. By default up to 300 × 300 µm in the middle.
     n_frames
         Pictures in one turn.
     elevation
@@ -72,7 +71,7 @@ def rotating_view(
     class_map, column = read_volume(sdata, labels_key)
     view = View.on(class_map.grid, zoom)
     low, high = np.array([[view.left, view.top], [view.right, view.bottom]])
-    if zoom is None and column == "cell_type" and (excess := (high - low - _DEFAULT_SIDE).clip(0) / 2).any():
+    if zoom is None and (excess := (high - low - _DEFAULT_SIDE).clip(0) / 2).any():
         view = View(*(low + excess), *(high - excess))
         logger.info(f"pl.rotating_view: showing the middle {_DEFAULT_SIDE:g} µm; choose another part with `zoom`")
     mesh, names = map_surfaces(class_map, column, view.window(class_map.grid), groups, min_voxels, keep)

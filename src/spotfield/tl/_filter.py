@@ -94,7 +94,7 @@ def filter_map(
     claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, points)
     if min_score is not None and class_map.score is None:
         raise ValueError(f"{labels_key!r} has no score image, so `min_score` cannot apply. Leave it out.")
-    density = _density(sdata, class_map, density_key) if min_density or min_local_density else None
+    density: Any = _density(sdata, class_map, density_key) if min_density or min_local_density else None
     inside = None if mask_key is None else read_mask(sdata, mask_key, class_map.frame)
 
     names = class_names(class_map)
@@ -155,7 +155,7 @@ def _check(limits: dict[str, Any], local_window: float, mask_key: str | None) ->
     check_positive(local_window=local_window)
     for name, value in limits.items():
         low, high = (-1, 1) if name == "min_score" else (0, np.finfo(float).max)
-        if value is not None and not (isinstance(value, Real) and low <= value <= high):
+        if value is not None and not (isinstance(value, Real) and low <= float(value) <= high):
             wanted = "from -1 to 1" if name == "min_score" else "of at least 0"
             raise ValueError(f"`{name}` must be a number {wanted}, not {value!r}.")
     if mask_key is None and all(value is None for value in limits.values()):

@@ -162,9 +162,7 @@ def label_cells(
     table.obs = table.obs.drop(columns=outdated, errors="ignore").assign(**columns)
     table.uns.update(colors, **{_OUR_COLUMNS: np.array(sorted({*ours, *columns} - {*outdated}))})
     n_typed = table.obs[prefix + "cell_type"].notna().sum()
-    logger.info(
-        f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} of {len(table):,} cells have a type"
-    )
+    logger.info(f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} cells have a type")
 
 
 def _maps(sdata: SpatialData, labels_key: str, domains_key: str | None) -> dict[str, ClassMap]:
