@@ -62,7 +62,7 @@ def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: 
     while True:
         counts = patches.count(labels, n)
         if calm >= 0:
-            fate = prune(counts, learner.overall, min_bits, _LEAST_MOLECULES)
+            fate = prune(counts, patches.contacts(labels, n), learner.overall, min_bits, _LEAST_MOLECULES)
             if len(kept := np.flatnonzero(fate == np.arange(n))) < n:
                 numbers = np.append(np.where(fate < 0, -1, np.searchsorted(kept, fate)), -1).astype(np.int32)
                 labels, n, calm = numbers[labels], len(kept), -1

@@ -143,6 +143,17 @@ class Patches:
         """The kernel-weighted number of molecules around each."""
         return self.label(lanes_of(np.ones((self.n_genes, 1))), 1)[1]
 
+    def contacts(self, labels: np.ndarray, n_types: int) -> np.ndarray:
+        """How often each two labels lie two bandwidths apart."""
+        pairs = np.zeros((n_types + 1) ** 2)
+        for strip in self.strips:
+            image = np.zeros(self.canvas.shape, np.int32)
+            image.ravel()[self.pixels[strip]] = labels[strip] + 1
+            for here, there in (image[:, 2:], image[:, :-2]), (image[:, :, 2:], image[:, :, :-2]):
+                pairs += np.bincount((here * (n_types + 1) + there).ravel(), minlength=len(pairs))
+        table = pairs.reshape(n_types + 1, -1)[1:, 1:]
+        return table + table.T
+
     def count(self, labels: np.ndarray, n_types: int) -> np.ndarray:
         """Molecules by half, type and gene. A label of -1 is left out."""
         result = np.zeros((2, n_types, self.n_genes), np.float32)

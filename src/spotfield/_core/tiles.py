@@ -11,6 +11,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from spotfield._core.grid import Grid, Window
+from spotfield._core.memory import release_freed
 from spotfield._core.shards import (
     BIN_MICRONS,
     BINS_PER_SIDE,
@@ -28,6 +29,7 @@ from spotfield._settings import settings
 
 MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
+_MANY_ROWS = 20_000_000
 
 
 class Rows:
@@ -208,6 +210,9 @@ def tile_rows(
     lasting = [merged(key, splitting) for key in keys] if active_client() else shards
     reports = run([task(_second, shard) for shard in shards], "Sorting molecules")
     shard_bounds, checksums, bin_counts = zip(*reports, strict=True)
+    del splits
+    if offsets[-1] > _MANY_ROWS:
+        release_freed()
     return Tiles(
         genes=list(genes),
         gene_totals=gene_totals,

@@ -1,10 +1,10 @@
-from ._clusters import diagnostics as diagnostics
-from ._clusters import diagnostics_pdf as diagnostics_pdf
-from ._clusters import embedding as embedding
 from ._clusters import markers as markers
 from ._clusters import reference_correlations as reference_correlations
 from ._composition import domain_composition as domain_composition
 from ._composition import type_neighborhoods as type_neighborhoods
+from ._diagnostics import diagnostics as diagnostics
+from ._diagnostics import diagnostics_pdf as diagnostics_pdf
+from ._embedding import embedding as embedding
 from ._field import density as density
 from ._field import maxima as maxima
 from ._field import thresholds as thresholds

@@ -143,7 +143,7 @@ def add_field(
     grid = _grid(tiles, bandwidth, pixel_size)
     field = Field(
         key=key,
-        vector_field=None,
+        vector_field=vector_key,
         points=slide.keys,
         microns_per_unit=slide.units.as_argument,
         genes=slide.genes,
