@@ -77,6 +77,15 @@ def test_edits_add_up_repeat_harmlessly_and_reset(sdata):
     assert (sdata["maxima_table"].obs["cluster"].astype(object).fillna("-") == found).all()
 
 
+def test_a_renamed_or_merged_type_keeps_its_color_on_the_map(sdata):
+    found = sdata["maxima_table"].uns["cluster_colors"]
+    sf.tl.map_cell_types(sdata)
+    sf.tl.curate_clusters(sdata, merge={"b": ["0", "3"]}, rename={"1": "a"})
+    table = sdata["cell_types_table"]
+    colors = dict(zip(table.obs["cell_type"], table.uns["cell_type_colors"], strict=True))
+    assert [colors[name] for name in "ba2"] == list(found[:3])
+
+
 def test_the_map_follows_and_a_reopened_store_continues(sdata, reference, tmp_path):
     sf.tl.map_cell_types(sdata)
     before = sdata["cell_types"].values

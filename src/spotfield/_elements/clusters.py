@@ -14,6 +14,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.checks import check_choice, listed
 from spotfield._core.clustering import centroids, correlations
+from spotfield._core.colors import distinct_colors
 from spotfield._elements.maps import colors_for, read_class_map, stored_colors
 from spotfield._elements.records import Result, results
 from spotfield._elements.results import find, lookup, transaction
@@ -151,8 +152,22 @@ class Clusters:
     def set_cell_types(self, names: Any, history: list[dict[str, Any]], reference: Mapping[str, Any] | None) -> None:
         """Store a cell type for each row, with the steps that led to it and the reference that they used."""
         cell_types = as_groups(names)
-        colors = colors_for(self.sdata, list(cell_types.categories))
+        colors = self._inherited_colors(cell_types)
         self.table.obs["cell_type"] = cell_types
         self.table.uns["cell_type_colors"] = np.array(colors)
         content = [list(cell_types.categories), cell_types.codes, self.outlier]
         self.result.amend("curate", {"history": history}, {"reference": reference} if reference else {}, content)
+
+    def _inherited_colors(self, cell_types: pd.Categorical) -> list[str]:
+        """A name keeps the colour that it has anywhere; a new one takes that of the type that it mostly replaces."""
+        known = stored_colors(self.table, "cluster")
+        for result in [*results(self.sdata), self.result]:
+            known |= stored_colors(result.table, "cell_type")
+        names = list(cell_types.categories)
+        overlap = pd.DataFrame({"new": cell_types, "old": self.groups()}).value_counts()
+        colors: dict[str, str] = {}
+        for name, source in [*zip(names, names, strict=True), *overlap.index[overlap > 0]]:
+            if name not in colors and source in known and known[source] not in colors.values():
+                colors[name] = known[source]
+        fresh = iter(distinct_colors(len(names), [color for color in colors.values() if color.startswith("#")]))
+        return [colors.get(name) or next(fresh) for name in names]

@@ -72,11 +72,11 @@ def read_signatures(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
             "Read a file first, with pandas.read_csv(path, index_col=0) or anndata.read_h5ad(path)."
         )
     matches = match_genes(columns, genes)
-    positions = np.unique(matches[matches >= 0])
+    positions = np.flatnonzero(np.bincount(matches + 1)[1:])
     _report_overlap(columns, matches, genes, positions)
 
     base = _log_base(values, signatures.uns.get("log1p") if isinstance(signatures, AnnData) else None)
-    values = sparse.csr_array(values[:, np.flatnonzero(matches >= 0)]).astype(float)
+    values = sparse.csr_array(values[:, np.flatnonzero(matches >= 0)], dtype=float)
     if not np.isfinite(values.data).all():
         broken = np.unique(matches[matches >= 0][values.indices[~np.isfinite(values.data)]])
         raise ValueError(
@@ -98,14 +98,17 @@ def read_signatures(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
         logger.warning(f"Leaving out types that express none of the shared genes: {listed(names[~expressed])}.")
     types = row_types.set_categories(names[expressed]).codes
     cells = None if scaled else _single_cells(values, types)
-    shared = [genes[i] for i in positions]
+    shared = [genes[i] for i in positions.tolist()]
     return Reference(names[expressed].tolist(), shared, positions, profiles[expressed], scaled, cells)
 
 
 def match_genes(names: Iterable[Any], genes: Sequence[str]) -> np.ndarray:
     """The position in ``genes`` of each name, or -1. Letter case is ignored where that leaves one candidate a side."""
+    names = names.tolist() if isinstance(names, pd.Index) else list(names)
+    exact = dict(zip(map(str.strip, genes), range(len(genes)), strict=True))
+    if all(map(exact.__contains__, names)):
+        return np.fromiter(map(exact.__getitem__, names), np.int64, len(names))
     cleaned = [_text(name) for name in names]
-    exact = {gene.strip(): position for position, gene in enumerate(genes)}
     spellings = Counter(name.casefold() for name in set(cleaned))
     candidates = Counter(gene.casefold() for gene in exact)
     folded = {g.casefold(): i for g, i in exact.items() if spellings[g.casefold()] == candidates[g.casefold()] == 1}
@@ -127,7 +130,7 @@ def _text(name: Any) -> str:
 
 
 def _n_shared(names: Iterable[Any], genes: Sequence[str]) -> int:
-    return len(set(match_genes(names, genes)) - {-1})
+    return np.count_nonzero(np.bincount(match_genes(names, genes) + 1)[1:])
 
 
 def _types(labels: pd.Series | pd.Index) -> pd.Categorical:
@@ -173,11 +176,15 @@ def _from_frame(frame: pd.DataFrame, groupby: str | None, genes: list[str]) -> t
     elif pd.api.types.is_integer_dtype(frame.index) and pd.to_numeric(frame.iloc[:, 0], errors="coerce").isna().any():
         frame = frame.iloc[:, 1:].set_axis(pd.Index(frame.iloc[:, 0]))  # read without index_col
         frame = frame.dropna(how="all")
-    if groupby is None and _n_shared(frame.index, genes) > _n_shared(frame.columns, genes):
-        frame = frame.T
+    # The longer side is usually the genes, and if more of it match than the other has names, that settles it.
+    turned = groupby is None and len(frame.index) > len(frame.columns)
+    frame = frame.T if turned else frame
+    n_shared = _n_shared(frame.columns, genes)
+    if groupby is None and n_shared <= len(frame) and (n_rows := _n_shared(frame.index, genes)) + turned > n_shared:
+        frame, n_shared = frame.T, n_rows
     if frame.index.nlevels > 1 or frame.columns.nlevels > 1:
         raise ValueError("The signatures have several levels of labels. Keep one for the types and one for the genes.")
-    if not _n_shared(frame.columns, genes):
+    if not n_shared:
         raise _no_shared_genes(f"columns {listed(frame.columns, 4)} and rows {listed(frame.index, 4)}", genes)
     try:
         values = frame.to_numpy(float, na_value=np.nan)
@@ -206,9 +213,9 @@ def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], po
             f"The signatures share only the gene {genes[positions[0]]!r} with the slide, and one gene cannot tell "
             "types apart. Use the same kind of gene name in both."
         )
-    if missing := [genes[i] for i in np.setdiff1d(np.arange(len(genes)), positions)]:
+    if missing := [genes[i] for i in np.delete(np.arange(len(genes)), positions)]:
         logger.warning(f"{len(missing):,} of {len(genes):,} genes are not in the signatures: {listed(missing)}.")
-    if len(extra := columns[matches < 0]):
+    if len(extra := columns[np.flatnonzero(matches < 0)]):
         logger.info(f"{len(extra):,} genes of the signatures are not on the slide: {listed(extra)}.")
 
 
@@ -247,6 +254,8 @@ def _is_regular(rows: np.ndarray) -> bool:
 
 def _join_repeated_genes(values: sparse.csr_array, gene: np.ndarray, scaled: bool) -> sparse.csr_array:
     """One column a gene, in order: copies count once, and different ones add up (or average, if scaled)."""
+    if np.array_equal(gene, np.arange(len(gene))):
+        return values
     weights = np.ones(len(gene))
     repeated = np.flatnonzero(np.bincount(gene) > 1)
     for columns in (np.flatnonzero(gene == index) for index in repeated):

@@ -88,7 +88,7 @@ def assignments(
 
     near = outlines.geometry.cx[view.left : view.right, view.top : view.bottom]
     rows = pd.Index(result.table.obs["cell_id"]).get_indexer(near.index)
-    size = _canvas.dot_style(4 * len(coords))["s"]
+    size = _canvas.dot_style(len(coords))["s"]
     with _canvas.panel(ax, view.size) as ax:
         rings = [shapely.get_coordinates(outline) for outline in near]
         ax.add_collection(PolyCollection(rings, facecolors="none", edgecolors=palette[rows % _CELL_COLORS], lw=0.7))
