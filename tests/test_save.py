@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 import spatialdata as sd
 import zarr
 from spatialdata._io.format import SpatialDataContainerFormatV01
-from spatialdata.datasets import blobs
 from spatialdata.transformations import Scale, get_transformation, set_transformation
 
 import spotfield as sf
@@ -58,9 +58,11 @@ def state(path):
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
     sdata = tissue()
-    own = blobs(32, 20)
-    for name in ("blobs_multiscale_image", "blobs_labels", "blobs_polygons", "table"):
-        sdata[name] = own[name]
+    pixels = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    sdata["stain"] = sd.models.Image2DModel.parse(pixels[None], dims=("c", "y", "x"), scale_factors=[2])
+    sdata["masks"] = sd.models.Labels2DModel.parse(pixels, dims=("y", "x"))
+    sdata["spots"] = sd.models.ShapesModel.parse(np.eye(2), geometry=0, radius=1.0)
+    sdata["table"] = sd.models.TableModel.parse(anndata.AnnData(np.eye(2)))
     sdata.attrs["owner"] = "Ada"
     sf.pp.density(sdata, bandwidth=3)
     map_types(sdata, ["left", "right"])
@@ -82,7 +84,7 @@ def test_results_are_replaced_and_the_rest_is_untouched(store, monkeypatch, can_
     before = files(store)
     sdata = sd.read_zarr(store)
     all_names = names(sdata)
-    del sdata["blobs_labels"], sdata["blobs_polygons"]
+    del sdata["masks"], sdata["spots"]
     map_types(sdata, ["right", "left"])
     sf.io.save(sdata)
 
@@ -92,23 +94,23 @@ def test_results_are_replaced_and_the_rest_is_untouched(store, monkeypatch, can_
     assert state(store) == 2
     assert names(sd.read_zarr(store)) == all_names
     assert sd.read_zarr(store).attrs["owner"] == "Ada"
-    assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["blobs_labels", "cell_types"]
+    assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["cell_types", "masks"]
     assert sd.get_dask_backing_files(sdata["cell_types"])[0].startswith(str(store))
     assert [entry.name for entry in store.parent.iterdir()] == ["slide.zarr"]
 
 
 def test_an_element_computed_from_its_stored_self(store):
     sdata = sd.read_zarr(store)
-    labels = sdata["blobs_labels"].to_numpy()
-    sdata["blobs_labels"] = sd.models.Labels2DModel.parse(sdata["blobs_labels"].data[::-1], dims=("y", "x"))
+    labels = sdata["masks"].to_numpy()
+    sdata["masks"] = sd.models.Labels2DModel.parse(sdata["masks"].data[::-1], dims=("y", "x"))
     sdata["transcripts"] = sdata["transcripts"][sdata["transcripts"]["gene"] != "a"]
-    set_transformation(sdata["blobs_multiscale_image"], Scale([2, 2], ("x", "y")), "other")
+    set_transformation(sdata["stain"], Scale([2, 2], ("x", "y")), "other")
     for _ in range(2):
         sf.io.save(sdata, store)
         for one in (sdata, sd.read_zarr(store)):
-            np.testing.assert_array_equal(one["blobs_labels"], labels[::-1])
+            np.testing.assert_array_equal(one["masks"], labels[::-1])
             assert set(one["transcripts"]["gene"].compute()) == {"b", "c"}
-            assert "other" in get_transformation(one["blobs_multiscale_image"], get_all=True)
+            assert "other" in get_transformation(one["stain"], get_all=True)
 
 
 def test_another_object_replaces_results_but_not_inputs(store):
@@ -127,11 +129,20 @@ def test_another_object_replaces_results_but_not_inputs(store):
     sf.io.save(tissue(seed=1), store, overwrite=True)
     assert names(sd.read_zarr(store)) == {
         "transcripts",
-        "blobs_multiscale_image",
-        "blobs_labels",
-        "blobs_polygons",
+        "stain",
+        "masks",
+        "spots",
         "table",
     }
+
+
+def test_an_object_overtaken_by_another_save_is_refused(store):
+    early, late = sd.read_zarr(store), sd.read_zarr(store)
+    map_types(late, ["right", "left"])
+    sf.io.save(late)
+    with pytest.raises(ValueError, match="Read the store again"):
+        sf.io.save(early)
+    assert state(store) == 2
 
 
 def test_only_stores_and_free_paths_are_written(store, tmp_path):

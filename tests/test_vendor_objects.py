@@ -143,6 +143,8 @@ def test_xenium(tmp_path, spots, version):
     sf.tl.ssam(sdata, signatures=SIGNATURES)
     check_map(sdata, "cell_types", spots)
     sf.io.save(sdata, tmp_path / "slide.zarr")
+    sf.pp.count_transcripts(sdata, cell_column="cell_id")
+    assert counts(sdata["counts_table"]) == tally(good, ids)
     rows = sdata["sparcle_transcripts"].compute()
     assert rows["transcript_id"].tolist() == [2**48 + i for i in range(len(spots))]
     excluded = (spots.index % 10 == 0) | (spots["gene"] == "control")

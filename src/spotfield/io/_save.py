@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,8 @@ def save(
         stored = None if is_free else Stored(target, sdata.path if is_home else target)
         elements = {name: element for _, name, element in sdata.gen_elements()}
         pending = {name: one for name, one in elements.items() if not (stored and stored.backs(name, one))}
+        if stored is not None:
+            stored.check_not_overtaken(sdata, set(elements) - set(pending))
         unwritten = _fields_to_leave_out(sdata, vector_field) & set(pending)
         pending = {name: one for name, one in pending.items() if name not in unwritten}
         _write(pending, sdata.attrs, new, stored.zarr_format if stored else 3)
@@ -131,6 +134,10 @@ def _carry_over(
     for name in same:
         shutil.rmtree(new / kinds[name] / name)
     _link_rest(stored.path, new, skip={*map(stored.location, replaced | dropped), *stored.debris})
+    for partial in stored.debris:
+        hidden = new / partial.parent.name / f".{partial.name}-{uuid.uuid4().hex[:8]}"
+        link(partial, hidden)
+        logger.warning(f"{partial} was never written to its end; it is now hidden as {hidden.name}.")
     if not is_home:
         _keep_attrs(stored.outline.attrs, new, only_stored - dropped)
     if dropped:
@@ -149,7 +156,7 @@ def _link_rest(old: Path, new: Path, skip: set[Path]) -> None:
         elif entry.name not in METADATA_FILES:
             link(entry, new / entry.name)
     if "labels" in root:
-        listing = {"labels": sorted(root["labels"].group_keys())}
+        listing = {"labels": sorted(name for name in root["labels"].group_keys() if not name.startswith("."))}
         root["labels"].attrs.update({"ome": listing} if root.metadata.zarr_format == 3 else listing)
     shutil.copymode(old, new)
 

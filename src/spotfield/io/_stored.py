@@ -58,7 +58,9 @@ class Stored:
             self.outline = read_lazy_elements(spelled)
             for kind in filter(root.__contains__, KINDS):
                 for name, group in root[kind].groups():
-                    if not any("spatialdata" in key or "multiscales" in key for key in group.attrs):
+                    if name.startswith("."):
+                        continue
+                    if not any(key.startswith(("spatialdata", "multiscales", "ome")) for key in group.attrs):
                         self.debris.add(path / kind / name)
                         continue
                     self.kinds[name] = kind
@@ -87,6 +89,17 @@ class Stored:
         else:
             same = _describe(element) == _describe(stored)
         return same and _placement(element) == _placement(stored)
+
+    def check_not_overtaken(self, sdata: SpatialData, backed: set[str]) -> None:
+        """Refuse an object whose tables are older than the stored maps or points that it reads lazily."""
+        stored = {result.table_key: result.record.fingerprint for result in results(self.outline)}
+        for result in results(sdata):
+            differs = stored.get(result.table_key, result.record.fingerprint) != result.record.fingerprint
+            if differs and backed.intersection(map(result.current, result.record.elements)):
+                raise ValueError(
+                    f"{result.key!r} in {self.path} has been replaced since this object was read, so the object's "
+                    f"table no longer fits it. Read the store again, or run `{result.record.step}` again."
+                )
 
     def superseded(self, sdata: SpatialData) -> set[str]:
         """Stored elements that belong to an earlier run of a step whose result the object holds anew."""

@@ -34,7 +34,9 @@ class Axis:
     @property
     def width(self) -> float:
         """The extent of nearly all molecules, which a stray one does not change."""
-        return float(np.ptp(np.quantile(self.sample, [0.01, 0.99])))
+        return float(
+            abs(np.quantile(self.sample, 0.99, method="lower") - np.quantile(self.sample, 0.01, method="higher"))
+        )
 
 
 @dataclass(frozen=True)

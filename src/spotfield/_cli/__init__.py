@@ -1,0 +1,32 @@
+"""The ``spotfield`` command. Nothing slow is imported until the arguments are known to be right."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from spotfield._cli._arguments import in_option_names, parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    args = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            if not args.debug:
+                warnings.simplefilter("ignore")  # They are other libraries' notes to programmers.
+            from spotfield._cli._run import execute
+
+            print(execute(args))
+    except KeyboardInterrupt:
+        print("spotfield: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if args.debug:
+            raise
+        if isinstance(error, ValueError | OSError | RuntimeError):
+            message = in_option_names(str(error), args)
+        else:
+            message = f"{type(error).__name__}: {error}. Run again with --debug to see where it happened."
+        print(f"spotfield: error: {message}", file=sys.stderr)
+        return 1
+    return 0
