@@ -5,6 +5,7 @@ by block: one set of types, another seed for each block, and the blocks' coordin
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numba
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.spatial import cKDTree
 from spotfield._core.polygons import ring_holds
 from spotfield._core.tissue_layout import Layout, draw_layout
 
-Seed = int | np.random.Generator | np.random.SeedSequence | None
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 
 _SHEET_THICKNESS = 10.0
 # Cells of one type differ: a cell's gene frequencies are Dirichlet around its type's, with this concentration.

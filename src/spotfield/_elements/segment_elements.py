@@ -149,7 +149,7 @@ def read_labels(sdata: SpatialData, key: str, frame: Frame, *, several: bool) ->
     array, matrix = finest(sdata.labels[key]).data, frame.to_microns(sdata.labels[key], key)
     if array.dtype == bool:
         raise ValueError(f"{key!r} is a mask. Give each cell its own label, for example with `skimage.measure.label`.")
-    tiled = array.rechunk({array.ndim - 2: _PIXELS_AT_ONCE, array.ndim - 1: _PIXELS_AT_ONCE})
+    tiled = array.rechunk({array.ndim - 2: _PIXELS_AT_ONCE, array.ndim - 1: _PIXELS_AT_ONCE}, method="tasks")
     tops, lefts = (np.cumsum((0, *sizes)).tolist() for sizes in tiled.chunks[-2:])
     tasks = [
         task(_scan, chunk, top=tops[index[-2]], left=lefts[index[-1]], matrix=matrix)

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -110,7 +110,12 @@ def find_cells(
     names = "found_" + pd.RangeIndex(1, len(hulls) + 1).astype(str)
     table = cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
 
-    params = {"cells_key": keys, "cell_column": column, "nuclear_only": nuclear_only, "labels_key": labels_key}
+    params: dict[str, Any] = {
+        "cells_key": keys,
+        "cell_column": column,
+        "nuclear_only": nuclear_only,
+        "labels_key": labels_key,
+    }
     params |= {
         "radius": radius,
         "ndim": ndim,

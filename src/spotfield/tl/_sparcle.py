@@ -13,6 +13,7 @@ from spotfield._core import reassign, sparcle_paper
 from spotfield._core.blocks import SEGMENTED, count_segmented
 from spotfield._core.cell_mixture import cluster_cells
 from spotfield._core.checks import as_seed, check_choice, check_positive
+from spotfield._core.memory import release_freed
 from spotfield._core.tasks import load, share, task
 from spotfield._elements import segment_types
 from spotfield._elements.batches import Batch
@@ -134,7 +135,8 @@ def sparcle(
     >>> sf.tl.sparcle(sdata, cell_column="cell_id", nuclear_only=True, min_probability=0.8)
     """
     paper = {"clustering": clustering, "radius": radius, "weighted": weighted, "n_iterations": n_iterations}
-    options = _options(flavor, min_probability, max_distance, paper) | {"seed": as_seed(rng)}
+    options = _options(flavor, min_probability, max_distance, paper)
+    options["seed"] = as_seed(rng)
     slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
     keys, column = resolve_cells(sdata, slide, cells_key, cell_column)
     segment_types.check_one_source(sdata, signatures, groupby, table_key, labels_key)
@@ -164,6 +166,7 @@ def sparcle(
     segments.check_holds_molecules(totals.assigned[0])
     # On a whole slide the sorted molecules and the counts should not be in memory together.
     tiles = segments.tiles = replace(tiles, _shards={})
+    release_freed()
 
     names = share(pa.array(segments.names.array, pa.large_string()))
     held = totals.by_batch()
@@ -183,7 +186,7 @@ def sparcle(
     table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
 
     shares = totals.assigned / tiles.gene_totals.sum()
-    params = {
+    params: dict[str, Any] = {
         "cells_key": keys,
         "cell_column": column,
         "nuclear_only": nuclear_only,
