@@ -8,12 +8,13 @@ from scipy import sparse
 from spotfield._core.clustering import centroids
 from spotfield._core.neighbors import serial_blas, unit_rows
 from spotfield._core.patches import Patches
-from spotfield._core.profiles import Learner, estimate_ratios, likeliest
+from spotfield._core.profiles import Learner, Signatures, likeliest
 from spotfield._core.pruning import frequencies, prune
 
 _MOST_CLUSTERS = 96
 _VECTORS_A_CLUSTER = 20
 _MOST_VECTORS = 40_000
+_MOST_SPLIT = 2_000
 _DIMENSIONS = 48
 _LEAST_MOLECULES = 100
 
@@ -52,11 +53,11 @@ def _k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray
 
 
 def _sums(vectors: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
-    return (centroids(vectors, labels) * np.bincount(labels)[:, None]).astype(np.float32)
+    return (centroids(vectors, labels) * np.bincount(labels + 1)[1:, None]).astype(np.float32)
 
 
-def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> np.ndarray:
-    """Relabel and prune until nothing goes. Returns counts by type and gene."""
+def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> tuple:
+    """Relabel and prune until nothing goes. Returns the types' ratios and the molecules' labels."""
     patches, n, calm = learner.patches, len(ratios), -free_rounds
     labels, _ = learner.label(ratios)
     while True:
@@ -69,23 +70,25 @@ def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: 
                 counts = patches.count(labels, n)
         calm += 1
         if calm > 1:
-            return counts.sum(axis=0)
+            return learner.estimate(counts.sum(axis=0)), labels
         labels = learner.relabel(labels, counts)
 
 
 def _split(vectors: sparse.csr_matrix, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Cut each cluster in two across its first principal component."""
-    halves = 2 * labels
+    """Cut each cluster across its first principal component and, if it is large, its second."""
+    parts = 4 * labels
     for label in np.flatnonzero(np.bincount(labels) >= _VECTORS_A_CLUSTER):
         members = np.flatnonzero(labels == label)
-        halves[members] += _principal_components(vectors[members], 3, rng)[:, 0] > 0
-    return np.unique(halves, return_inverse=True)[1]
+        sides = _principal_components(vectors[members[:_MOST_SPLIT]], 4, rng)[:, :2] > 0
+        parts[members[:_MOST_SPLIT]] += sides @ (1, 2 * (len(members) >= 5 * _VECTORS_A_CLUSTER))[: sides.shape[1]]
+        parts[members[_MOST_SPLIT:]] = -1
+    return np.unique(np.append(parts, -1), return_inverse=True)[1][:-1] - 1
 
 
 def discover_types(
     vectors: sparse.csr_matrix, sample: Callable[[np.ndarray], Patches], min_bits: float, rng: np.random.Generator
-) -> np.ndarray:
-    """Signatures as ratios, from vectors on the scale of counts.
+) -> Signatures:
+    """Signatures, from vectors on the scale of counts.
 
     `sample` gives patches that include the places of the vectors whose positions it is given.
     """
@@ -93,25 +96,26 @@ def discover_types(
     # Most faint maxima are a few background molecules.
     typical = np.sum(totals**2) / totals.sum()
     rows = np.flatnonzero(totals >= 0.25 * typical)
-    if len(rows) > _MOST_VECTORS:
-        rows = np.sort(rng.choice(rows, _MOST_VECTORS, replace=False))
+    rows = rng.permutation(rows)[:_MOST_VECTORS]
     vectors = vectors[rows]
     k = int(np.clip(len(rows) // _VECTORS_A_CLUSTER, 2, _MOST_CLUSTERS))
     labels = _k_means(_principal_components(vectors, _DIMENSIONS, rng), k, rng)
-    shuffled = rng.permutation(len(rows))
-    examples = np.concatenate([shuffled[labels[shuffled] == label][:4] for label in range(labels.max() + 1)])
+    examples = np.concatenate([np.flatnonzero(labels == label)[:4] for label in range(labels.max() + 1)])
     learner = Learner(sample(rows[examples]))
 
-    def ratios_of(counts: np.ndarray) -> np.ndarray:
-        return estimate_ratios(counts, learner.overall)
-
-    counts = _settle(learner, ratios_of(_sums(vectors, labels)), min_bits, 2)
+    ratios, of_molecules = _settle(learner, learner.estimate(_sums(vectors, labels)), min_bits, 2)
     # Related types that started in one cluster come apart once the others are out of the way.
-    while len(counts) < _MOST_CLUSTERS:
-        labels = _split(vectors, likeliest(vectors, ratios_of(counts))[0], rng)
-        again = _settle(learner, ratios_of(_sums(vectors, labels)), min_bits, 3)
-        gained = len(again) - len(counts)
-        counts = again if gained >= 0 else counts
-        if gained <= len(counts) // 10:
+    while True:
+        labels = likeliest(vectors, Signatures(ratios, learner.weights))[0]
+        reweighed = learner.weigh_genes(of_molecules)
+        weighted = vectors @ sparse.diags(learner.weights)
+        if len(ratios) <= _MOST_CLUSTERS // 2:
+            labels = _split(weighted, labels, rng)
+        elif not reweighed:
             break
-    return ratios_of(counts)
+        again, of_molecules = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 4)
+        gained = len(again) - len(ratios)
+        ratios = again if gained >= 0 or reweighed else ratios
+        if gained <= len(ratios) // 10:
+            break
+    return Signatures(ratios, learner.weights)

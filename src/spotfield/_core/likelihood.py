@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from dask.delayed import Delayed
 
 from spotfield._core.background import tissue_thresholds
 from spotfield._core.canvas import Canvas, gaussian_weights
 from spotfield._core.channels import believe, channel_offsets, deposit, tally, winners
 from spotfield._core.grid import Grid, Window
-from spotfield._core.patches import evidence_table
+from spotfield._core.profiles import Signatures
 from spotfield._core.shards import Molecules, Neighborhood
-from spotfield._core.tasks import share
-from spotfield._core.tiles import Tiles
+from spotfield._core.simd import lanes_of, padded
+from spotfield._core.tasks import run, share, task
+from spotfield._core.tiles import Tiles, positions_in
 
 
 class _Round(NamedTuple):
@@ -151,37 +153,97 @@ def _sharpened(
     return canvas.blur(beliefs, around, recipe.weights(_LAST_WIDTH), margin + recipe.radius(_LAST_WIDTH))
 
 
+def _block_side(grid: Grid, recipe: _Recipe) -> int:
+    """Blocks small enough for the cache, unless their halo would then be most of them."""
+    side = np.sqrt(_BLOCK_VALUES / padded(recipe.n_channels) / grid.planes)
+    return 2 ** int(np.log2(max(side, 4 * recipe.halo, 32)))
+
+
+def _spread(canvas: Canvas, pixels: np.ndarray, values: np.ndarray, dtype: type) -> np.ndarray:
+    image = np.zeros(canvas.shape, dtype)
+    image.ravel()[pixels] = values
+    return image
+
+
 def _label_window(
     near: Neighborhood, table: np.ndarray, window: Window, grid: Grid, recipe: _Recipe, dtype: type
 ) -> tuple[np.ndarray, np.ndarray]:
     labels = np.zeros((grid.planes, *window.shape), dtype)
     scores = np.zeros(labels.shape, np.float32)
     canvas = Canvas(grid)
-    side = np.sqrt(_BLOCK_VALUES / table.shape[1] / grid.planes)
-    for block in window.split(2 ** int(np.log2(max(side, 4 * recipe.halo, 32)))):
+    for block in window.split(_block_side(grid, recipe)):
         canvas.move(block.grown(recipe.halo))
         molecules = near.gather(grid.box(canvas.window))
         if not len(molecules):
             continue
         pixels, *found = _label_block(canvas, molecules, table, recipe)
         for result, values in zip((labels, scores), found, strict=True):
-            whole = np.zeros(canvas.shape, result.dtype)
-            whole.ravel()[pixels] = values
+            whole = _spread(canvas, pixels, values, result.dtype)
             result[block.within(window).index] = whole[block.within(canvas.window).index]
     return labels, scores
 
 
-def likelihood_map(
-    tiles: Tiles, grid: Grid, bandwidth: float, ratios: np.ndarray, n_types: int, *, sharpen: bool, dtype: type
-) -> tuple[np.ndarray, np.ndarray]:
-    """Labels from 1, with 0 for background and for rows of `ratios` past `n_types`, and each label's probability."""
+def _prepare(
+    tiles: Tiles, grid: Grid, bandwidth: float, signatures: Signatures, genes: list[str], n_types: int, sharpen: bool
+) -> tuple[_Recipe, Delayed, np.ndarray]:
+    """The recipe, the evidence of the tiles' genes, and where those stand among the signatures' `genes`."""
     sigma, pixel = bandwidth / grid.pixel_size, grid.pixel_size**grid.ndim
     tissue_kernel = _kernel_size(gaussian_weights(_TISSUE_WIDTH * sigma, _REACH), grid.ndim) * pixel
     least, surely = tissue_thresholds(tiles, tissue_kernel)
     crowding = tiles.crowding() * grid.pixel_size**2 / grid.planes
-    recipe = _Recipe(sigma, n_types, len(ratios), sharpen, crowding, least * pixel, surely * pixel)
+    recipe = _Recipe(sigma, n_types, len(signatures.ratios), sharpen, crowding, least * pixel, surely * pixel)
+    positions = positions_in(genes, tiles.genes)
+    # A gene that the signatures lack is no evidence for any type.
+    return recipe, share(lanes_of(signatures.table()[positions] * (positions >= 0)[:, None])), positions
+
+
+def likelihood_map(
+    tiles: Tiles,
+    grid: Grid,
+    bandwidth: float,
+    signatures: Signatures,
+    genes: list[str],
+    n_types: int,
+    *,
+    sharpen: bool,
+    dtype: type,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Labels from 1, with 0 for background and for signatures past `n_types`, and each label's probability."""
+    recipe, table, _ = _prepare(tiles, grid, bandwidth, signatures, genes, n_types, sharpen)
     labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
     options = {"halo": recipe.halo, "description": "Cell-type map", "recipe": recipe, "dtype": dtype}
-    for window, found in tiles.map_windows(_label_window, grid, share(evidence_table(ratios)), **options):
+    for window, found in tiles.map_windows(_label_window, grid, table, **options):
         labels[window.index], scores[window.index] = found
     return labels, scores
+
+
+def _genes_by_label(nears: list, table: np.ndarray, windows: list[Window], grid: Grid, recipe: _Recipe) -> np.ndarray:
+    counts = np.zeros((recipe.n_types + 1) * len(table))
+    canvas = Canvas(grid)
+    for near, window in zip(nears, windows, strict=True):
+        canvas.move(window.grown(recipe.halo))
+        molecules = near.gather(grid.box(canvas.window))
+        pixels, labels, _ = _label_block(canvas, molecules, table, recipe)
+        won = _spread(canvas, pixels, labels, np.int32).ravel()[canvas.pixels(molecules.coords)]
+        np.add.at(counts, won * len(table) + molecules.genes, molecules.counts.astype(float))
+    return counts.reshape(-1, len(table))[1:]
+
+
+def count_genes(
+    tiles: Tiles, grid: Grid, bandwidth: float, signatures: Signatures, genes: list[str], corners: np.ndarray, side: int
+) -> np.ndarray:
+    """Molecules by type and gene under the sharpened map, in squares of `side` µm with these (y, x) corners."""
+    recipe, table, positions = _prepare(tiles, grid, bandwidth, signatures, genes, len(signatures.ratios), True)
+    pixels = round(side / grid.pixel_size)
+    firsts = np.floor((corners - np.array(grid.origin[1::-1])) / grid.pixel_size).astype(int).tolist()
+    squares = [Window(top, top + pixels, left, left + pixels) for top, left in firsts]
+    blocks = [block for square in squares for block in square.split(_block_side(grid, recipe))]
+    found = {block: near for block in blocks if (near := tiles.around(grid.box(block.grown(recipe.halo)))) is not None}
+    groups = [list(found)[start : start + 8] for start in range(0, len(found), 8)]
+    tasks = [
+        task(_genes_by_label, [found[block] for block in group], table, windows=group, grid=grid, recipe=recipe)
+        for group in groups
+    ]
+    counts = np.zeros((recipe.n_types, len(genes)), np.float32)
+    counts[:, positions[positions >= 0]] = np.asarray(sum(run(tasks, "Signatures")))[:, positions >= 0]
+    return counts

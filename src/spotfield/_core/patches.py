@@ -14,36 +14,40 @@ from spotfield._core.canvas import Canvas, gaussian_weights
 from spotfield._core.channels import NEVER, best_channel, channel_offsets, deposit
 from spotfield._core.grid import Grid, Window
 from spotfield._core.maxima import lottery
-from spotfield._core.shards import BIN_MICRONS, BINS_PER_SIDE, SHARD_MICRONS, Neighborhood
+from spotfield._core.shards import BIN_MICRONS, SHARD_MICRONS, Neighborhood
 from spotfield._core.simd import LANES, lane_max, lanes_of, load, maximum, splat, store
 from spotfield._core.tasks import run, task
-from spotfield._core.tiles import Tiles
+from spotfield._core.tiles import Tiles, positions_in
 
 SIDE = 64  # µm
 _PER_SHARD = SHARD_MICRONS // SIDE
 
-#: The share of the tissue's overall gene frequencies in every signature, for strays from other cells.
-STRAY_SHARE = 0.15
-
-# A pixel is one bandwidth wide, and binning has already blurred a little.
+# A pixel is as wide as the kernel, and binning has already blurred a little. The kernel is wider than the map's, so
+# that it spans a cell rather than its nucleus.
+_PIXEL_BANDWIDTHS = 1.3
 _WEIGHTS = gaussian_weights(0.92, 2.5)
 _GAP = len(_WEIGHTS) // 2
 _PIXELS_A_STRIP = 16_384
 
 
-def evidence_table(ratios: np.ndarray) -> np.ndarray:
-    """Log-likelihood ratios, genes by types, from types' gene frequencies over the tissue's."""
-    return lanes_of(np.log(ratios.T.astype(np.float32) * np.float32(1 - STRAY_SHARE) + np.float32(STRAY_SHARE)))
+def choose_squares(
+    tiles: Tiles, side: int, n_molecules: int, seed: int, wanted: np.ndarray | None = None
+) -> np.ndarray:
+    """The row and column of random squares of `side` µm with about `n_molecules` in all.
 
-
-def patch_sizes(tiles: Tiles) -> tuple[np.ndarray, np.ndarray]:
-    """The row and column of each square that holds molecules, and how many."""
-    bins = SIDE // BIN_MICRONS
-    counts = np.array(list(tiles.bin_counts.values())).reshape(-1, _PER_SHARD, bins, BINS_PER_SIDE // bins, bins)
-    counts = counts.sum(axis=(2, 4))
+    The squares that hold the `wanted` coordinates are taken first.
+    """
+    bins, per_shard = side // BIN_MICRONS, SHARD_MICRONS // side
+    counts = np.array(list(tiles.bin_counts.values())).reshape(-1, per_shard, bins, per_shard, bins).sum(axis=(2, 4))
     shard, row, column = np.nonzero(counts)
-    squares = np.array(list(tiles.bin_counts))[shard] * _PER_SHARD + np.column_stack([row, column])
-    return squares, counts[shard, row, column]
+    squares = np.array(list(tiles.bin_counts))[shard] * per_shard + np.column_stack([row, column])
+    rank = lottery(squares, seed)
+    if wanted is not None:
+        first = set(map(tuple, (wanted[:, 1::-1] // side).astype(int).tolist()))
+        rank -= [tuple(square) in first for square in squares.tolist()]
+    order = np.argsort(rank, kind="stable")
+    n_squares = np.searchsorted(np.cumsum(counts[shard, row, column][order]), n_molecules) + 1
+    return squares[np.sort(order[:n_squares])]
 
 
 def _cut(near: Neighborhood, squares: np.ndarray, floor: float, size: float, side: int, planes: int) -> list[tuple]:
@@ -143,8 +147,32 @@ class Patches:
         """The kernel-weighted number of molecules around each."""
         return self.label(lanes_of(np.ones((self.n_genes, 1))), 1)[1]
 
+    @property
+    def pixels_a_square_micron(self) -> float:
+        return self.canvas.grid.planes / self.canvas.grid.pixel_size**2
+
+    def dispersion(self, labels: np.ndarray) -> float:
+        """How much more often than by chance, under their label, two molecules of a pixel share a typical gene."""
+        strips = self.strips[: np.searchsorted([strip.start for strip in self.strips], 100_000)]
+        rows, strip_size = slice(strips[-1].stop), int(np.prod(self.canvas.shape))
+        pixels = np.concatenate([self.pixels[strip] + number * strip_size for number, strip in enumerate(strips)])
+        labelled = labels[rows] >= 0
+        pixels, genes, labels = pixels[labelled], self.genes[rows][labelled], labels[rows][labelled]
+        if not len(pixels) or self.counts.max() > 1:  # rows that carry counts are not single molecules
+            return 0.0
+        by_type = np.bincount(labels * self.n_genes + genes, minlength=(labels.max() + 1) * self.n_genes)
+        by_type = by_type.reshape(-1, self.n_genes)
+        sizes = by_type.sum(axis=1, keepdims=True)
+        pairs = np.bincount(labels, np.bincount(pixels)[pixels] - 1)[:, None]
+        expected = (pairs * by_type * (by_type - 1) / np.maximum(sizes * (sizes - 1), 1)).sum(axis=0)
+        if not (common := expected >= 50).any():
+            return 0.0
+        keys, repeats = np.unique(pixels.astype(np.int64) * self.n_genes + genes, return_counts=True)
+        observed = np.bincount(keys % self.n_genes, repeats * (repeats - 1), self.n_genes)
+        return float(np.median(observed[common] / expected[common]) - 1)
+
     def contacts(self, labels: np.ndarray, n_types: int) -> np.ndarray:
-        """How often each two labels lie two bandwidths apart."""
+        """How often each two labels lie two pixels apart."""
         pairs = np.zeros((n_types + 1) ** 2)
         for strip in self.strips:
             image = np.zeros(self.canvas.shape, np.int32)
@@ -173,34 +201,28 @@ def sample_patches(
 
     `wanted` has, for each slide, coordinates whose squares are taken first.
     """
-    side = int(np.ceil(SIDE / bandwidth))
-    planes = max(int((tiles.high[2] - tiles.low[2]) / bandwidth) + 1 if tiles.ndim == 3 else 1 for tiles in slides)
-    position = {gene: index for index, gene in enumerate(genes)}
+    size = _PIXEL_BANDWIDTHS * bandwidth
+    side = int(np.ceil(SIDE / size))
+    planes = max(int((tiles.high[2] - tiles.low[2]) / size) + 1 if tiles.ndim == 3 else 1 for tiles in slides)
     pieces = []
     for number, tiles in enumerate(slides):
-        squares, sizes = patch_sizes(tiles)
-        rank = lottery(squares, seed)
-        if wanted is not None:
-            first = set(map(tuple, (wanted[number][:, 1::-1] // SIDE).astype(int).tolist()))
-            rank -= [tuple(square) in first for square in squares.tolist()]
-        order = np.argsort(rank, kind="stable")
-        chosen = squares[np.sort(order[: np.searchsorted(np.cumsum(sizes[order]), n_molecules / len(slides)) + 1])]
+        chosen = choose_squares(tiles, SIDE, n_molecules // len(slides), seed, wanted and wanted[number])
         shards = chosen // _PER_SHARD
-        options = {"floor": float(tiles.low[-1]), "size": bandwidth, "side": side, "planes": planes}
+        options = {"floor": float(tiles.low[-1]), "size": size, "side": side, "planes": planes}
         tasks = []
         for shard in np.unique(shards, axis=0):
             y, x = (shard * SHARD_MICRONS).tolist()
             near = tiles.around((x, y, x + SHARD_MICRONS, y + SHARD_MICRONS))
             tasks.append(task(_cut, near, squares=chosen[(shards == shard).all(axis=1)], **options))
-        recoding = np.array([position.get(gene, -1) for gene in tiles.genes], np.int32)
+        recoding = positions_in(genes, tiles.genes)
         pieces += [(pixels, recoding[codes], counts) for some in run(tasks) for pixels, codes, counts in some]
-    return _lay_out(pieces, len(genes), side, planes, slides[0].ndim)
+    return _lay_out(pieces, len(genes), side, planes, slides[0].ndim, size)
 
 
-def _lay_out(pieces: list[tuple], n_genes: int, side: int, planes: int, ndim: int) -> Patches:
+def _lay_out(pieces: list[tuple], n_genes: int, side: int, planes: int, ndim: int, size: float) -> Patches:
     per_strip = min(max(_PIXELS_A_STRIP // (planes * side**2), 1), len(pieces))
     height, width = per_strip * (side + _GAP) + _GAP, side + 2 * _GAP
-    canvas = Canvas(Grid((0.0,) * ndim, 1.0, (planes, height, width)[-ndim:]))
+    canvas = Canvas(Grid((0.0,) * ndim, size, (planes, height, width)[-ndim:]))
     canvas.move(canvas.grid.whole)
     z, y, x = np.indices((planes, side, side), np.int32).reshape(3, -1)
     in_first_square = (z * height + y + _GAP) * width + x + _GAP

@@ -56,6 +56,12 @@ class BatchSummary:
     notes: Any
 
 
+def positions_in(names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """Where each of `wanted` stands among `names`, or -1."""
+    position = {name: index for index, name in enumerate(names)}
+    return np.array([position.get(name, -1) for name in wanted], np.int32)
+
+
 def _split(rows: Rows, spool: Spool) -> tuple[dict[ShardKey, Any], BatchSummary]:
     pieces, bounds = split_by_shard(rows.coords, rows.used, {"gene": rows.codes, **rows.columns})
     totals = np.zeros(len(rows.names))
@@ -189,8 +195,7 @@ def tile_rows(
             f"{len(genes):,} genes in {offsets[-1]:,} rows is past the limit of {MAX_GENES:,} genes and {MAX_ROWS:,} "
             "rows. Check that the gene column holds gene names, or analyse the slide in parts."
         )
-    position = {name: index for index, name in enumerate(genes)}
-    recodings = [np.array([position.get(name, 0) for name in one.names], np.uint16) for one in summaries]
+    recodings = [positions_in(genes, one.names).clip(0).astype(np.uint16) for one in summaries]
     gene_totals = np.zeros(len(genes))
     sizes: Counter = Counter()
     for summary, recoding in zip(summaries, recodings, strict=True):

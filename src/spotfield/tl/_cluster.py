@@ -32,7 +32,7 @@ def cluster(
     eps: float | None = None,
     min_samples: int = 10,
     min_correlation: float = 0.6,
-    min_bits: float = 0.03,
+    min_bits: float | None = None,
     rng: int | np.random.Generator = 0,
 ) -> None:
     """Find cell types among the sampled vectors.
@@ -64,7 +64,7 @@ def cluster(
         half of its vectors that way. Under ``"mixture"`` an outlier is a vector whose type is less likely than not.
     min_bits
         For ``"mixture"``: a type stays if each of its molecules tells this many bits that no mixture of other types
-        does. Higher gives fewer types.
+        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.01 for 300 and 0.03 for 5,000.
     rng
         The seed.
 
@@ -90,6 +90,8 @@ def cluster(
     if method == "mixture":
         if resolution is not None or subcluster:
             raise ValueError("`resolution` and `subcluster` do not apply to 'mixture'. Use `min_bits` or 'louvain'.")
+        # The more genes, the more ways in which cells of one type differ by chance.
+        min_bits = min_bits or round(0.001 * table.n_vars**0.4, 4)
         labels, outliers = _by_mixture(sdata, result, min_bits, seed)
         labels = number_by_size(labels if merge_above is None else merge_correlated(normalized, labels, merge_above))
         params["min_bits"] = min_bits

@@ -15,10 +15,11 @@ from spotfield._core.correlation import correlation_map
 from spotfield._core.grid import Raster, count_labels
 from spotfield._core.likelihood import likelihood_map
 from spotfield._core.normalization import Normalization
-from spotfield._core.patches import learning_size, sample_patches
-from spotfield._core.profiles import Learner, estimate_ratios
-from spotfield._core.reference import find_unknown, fit_efficiencies
-from spotfield._core.tiles import Tiles
+from spotfield._core.patches import sample_patches
+from spotfield._core.profiles import Learner, Signatures
+from spotfield._core.reference import as_ratios, find_unknown, fit_efficiencies
+from spotfield._core.refinement import refine_signatures
+from spotfield._core.tiles import Tiles, positions_in
 from spotfield._elements.clusters import Clusters
 from spotfield._elements.fields import Field, fields_of, find_field
 from spotfield._elements.keys import claim
@@ -152,7 +153,7 @@ def add_maps(
                 add_maxima(sdata, {maxima_key: first}, maxima_key, rng=seed)
             found = _normalized_signatures(sdata, maxima_key, reference, list(fields.values()), seed)
         elif reference is None:
-            found = _refined_signatures(Clusters.find(sdata, maxima_key), slides, first.bandwidth, seed)
+            found = _refined_signatures(sdata, Clusters.find(sdata, maxima_key), sharpen, seed)
         else:
             found = _fitted_signatures(reference, slides, first.bandwidth, fit_reference, seed)
         for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
@@ -220,19 +221,14 @@ def _normalized_signatures(
     return found
 
 
-def _refined_signatures(clusters: Clusters, slides: list[Tiles], bandwidth: float, seed: int) -> _Signatures:
-    groups = clusters.groups()
-    means = clusters.signatures(groups, normalized=False)
-    members = clusters.members(groups)
-    counts = (means.to_numpy() * np.bincount(members[members >= 0], minlength=len(means))[:, None]).astype(np.float32)
-    genes = list(means.columns)
-    learner = Learner(sample_patches(slides, genes, bandwidth, learning_size(len(genes)), seed))
-    refined = learner.refine(estimate_ratios(counts, learner.overall), 3)
-    # A rare type may have more molecules in its maxima than in the sample.
-    counts = np.where(refined.sum(axis=1, keepdims=True) > 0.3 * counts.sum(axis=1, keepdims=True), refined, counts)
-    ratios = estimate_ratios(counts, learner.overall)
+def _refined_signatures(sdata: SpatialData, clusters: Clusters, sharpen: bool, seed: int) -> _Signatures:
+    groups, fields = clusters.groups(), fields_of(clusters.result)
+    means, members = clusters.signatures(groups, normalized=False), clusters.members(groups)
+    counts = (means.to_numpy() * np.bincount(members + 1, minlength=len(means) + 1)[1:, None]).astype(np.float32)
+    slides, genes = [(one.open(sdata)[1], one.grid) for one in fields], list(means.columns)
+    signatures, profiles = refine_signatures(slides, genes, counts, fields[0].bandwidth, sharpen, seed)
     inputs = {clusters.result.key: clusters.result.record.latest}
-    return _Signatures(list(means.index), genes, ratios * learner.overall, inputs, {"ratios": ratios})
+    return _Signatures(list(means.index), genes, profiles, inputs, signatures._asdict())
 
 
 def _fitted_signatures(
@@ -241,34 +237,26 @@ def _fitted_signatures(
     learner = Learner(sample_patches(slides, reference.genes, bandwidth, _FITTING_MOLECULES, seed))
     if fit:
         ratios, efficiencies = fit_efficiencies(learner, reference.profiles)
-        unknown = find_unknown(learner, ratios)
-        model = {"ratios": np.vstack([ratios, unknown]), "efficiencies": efficiencies}
-        if len(unknown):
+        if len(unknown := find_unknown(learner, ratios)):
             logger.info(f"{_STEP}: some cells match none of the reference's types, and stay unlabelled")
+        model = {"ratios": np.vstack([ratios, unknown]), "efficiencies": efficiencies}
     else:
-        ratios = reference.profiles / reference.profiles.sum(axis=1, keepdims=True) / learner.overall
-        model = {"ratios": ratios}
-    return _Signatures(reference.names, reference.genes, ratios * learner.overall, model=model)
+        model = {"ratios": (ratios := as_ratios(learner, reference.profiles))}
+    model["weights"] = learner.weights
+    return _Signatures(reference.names, reference.genes, learner.frequencies(ratios), model=model)
 
 
 def _classify(tiles: Tiles, field: Field, found: _Signatures, sharpen: bool) -> tuple[np.ndarray, np.ndarray]:
-    dtype, model = label_dtype(len(found.names)), found.model
+    place, dtype, model = (tiles, field.grid, field.bandwidth), label_dtype(len(found.names)), found.model
     if "ratios" in model:
-        # A gene that the signatures lack is no evidence for any type.
-        ratios = np.column_stack([model["ratios"], np.ones(len(model["ratios"]), np.float32)])
-        ratios = ratios[:, pd.Index(found.genes).get_indexer(tiles.genes)]
-        return likelihood_map(
-            tiles, field.grid, field.bandwidth, ratios, len(found.names), sharpen=sharpen, dtype=dtype
-        )
-    known = pd.Index(model["genes"])
+        signatures = Signatures(model["ratios"], model["weights"])
+        return likelihood_map(*place, signatures, found.genes, len(found.names), sharpen=sharpen, dtype=dtype)
     return correlation_map(
-        tiles,
-        field.grid,
-        field.bandwidth,
+        *place,
         Normalization.from_dict(model["normalization"]),
         found.profiles,
-        shared=known.get_indexer(found.genes),
-        genes=known.get_indexer(tiles.genes),
+        shared=positions_in(model["genes"], found.genes),
+        genes=positions_in(model["genes"], tiles.genes),
         threshold=model["threshold"],
         dtype=dtype,
     )
