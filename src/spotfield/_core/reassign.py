@@ -101,11 +101,13 @@ def find_missed(
     options, shared = {"reach": REACH, "radius": radius, "crowding": tiles.crowding(), "seed": seed}, share(types)
     halo = max(REACH + _MARGIN, 5 * (radius or 0))
     parts = list(run([task(_find, view, shared, **options) for view in views(tiles, cells, halo)], "Finding cells"))
-    hulls, block = np.concatenate(parts), np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    hulls = np.concatenate(parts)
     if not len(hulls):
         return hulls
-    pairs = cKDTree(centres_of(hulls)).query_pairs(0.8 * np.median(hulls.mean(axis=1)), output_type="ndarray")
-    return np.delete(hulls, pairs[block[pairs[:, 0]] != block[pairs[:, 1]], 1], axis=0)
+    # Of two finds in nearly one place, the smaller goes.
+    radii = hulls.mean(axis=1)
+    first, second = cKDTree(centres_of(hulls)).query_pairs(0.85 * np.median(radii), output_type="ndarray").T
+    return np.delete(hulls, np.where(radii[first] < radii[second], first, second), axis=0)
 
 
 def _paper_step(view: View, state: tuple | None, model: tuple, *, min_probability: float, **options: Any) -> tuple:

@@ -174,6 +174,9 @@ def sparcle(
     counts = totals.counts()
     table = cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
     table.layers["segmented"] = totals.segmented()
+    hulls, assigned = np.maximum(segments.hulls, totals.hulls), totals.assigned
+    del totals
+    release_freed()
     if reference is not None:
         types = segment_types.from_reference(reference, counts)
     elif types is None:
@@ -185,7 +188,7 @@ def sparcle(
     table.obs["cluster"], table.obs["found"] = _clusters(types), cells.found
     table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
 
-    shares = totals.assigned / tiles.gene_totals.sum()
+    shares = assigned / tiles.gene_totals.sum()
     params: dict[str, Any] = {
         "cells_key": keys,
         "cell_column": column,
@@ -197,10 +200,10 @@ def sparcle(
     params["max_distance"], params["rng"] = params.pop("reach"), params.pop("seed")
     record = Record(step, params, slide.keys, segments.inputs | types.inputs, {"share_by_iteration": shares})
     elements = {
-        shapes_key: cell_shapes(np.maximum(segments.hulls, totals.hulls), table, slide.frame),
+        shapes_key: cell_shapes(hulls, table, slide.frame),
         transcripts_key: slide.extended(frames, _ADDED),
     }
-    content = [tiles.fingerprint, fingerprint_of(counts.indptr, totals.assigned)]
+    content = [tiles.fingerprint, fingerprint_of(counts.indptr, assigned)]
     store(sdata, key_added, record, annotating(table, shapes_key, "cell_id"), elements, content=content)
     logger.info(f"{step}: {shares[-1]:.0%} of the molecules have a cell; {shares[0]:.0%} were segmented")
 
