@@ -18,7 +18,7 @@ _MAX_RANK = 48
 _PHENOGRAPH_NEIGHBORS = 30
 _MAX_MIXTURE_COMPONENTS = 30
 # On more axes the noise in each component's moments outweighs the signal, and the mixture collapses.
-_MIXTURE_AXES = 10
+_MIXTURE_AXES = 20
 # Closer molecules weigh as much as one at this distance (µm), so that a distance of 0 is harmless.
 _NEAREST = 0.25
 # Weights and loadings are whole numbers held in float64. Their sums are exact, so they are the same in any order.

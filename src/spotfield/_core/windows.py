@@ -52,19 +52,22 @@ class Bins:
         keys = self.keys + inside * shift * int(np.prod(self.shape[axis + 1 :]))
         return np.where(inside, self.rows.ravel()[keys], -1)
 
-    def ball(self, radius: float, *, flat: bool = False) -> np.ndarray:
-        """A mask, centred on a bin, of the bins whose centres lie within the radius; in its plane only if ``flat``."""
+    def ball(self, radius: float) -> np.ndarray:
+        """A mask, centred on a bin, of the bins whose centres lie within the radius."""
         reach = [min(int(radius / side + 1e-6), n - 1) for side, n in zip(self.size, self.shape, strict=True)]
-        reach[0] *= not flat
         axes = np.ix_(*(np.arange(-r, r + 1) * side for r, side in zip(reach, self.size, strict=True)))
         return axes[0] ** 2 + axes[1] ** 2 + axes[2] ** 2 <= radius**2 * (1 + 1e-6)
 
     def closed(self, radius: float) -> "Bins":
         """These bins and the gaps between them into which a disc of the radius does not fit."""
-        disc = self.ball(radius, flat=True)
-        padded = np.pad(self.rows >= 0, [(n // 2, n // 2) for n in disc.shape])
-        inner = tuple(slice(n // 2, n // 2 + length) for n, length in zip(disc.shape, self.shape, strict=True))
-        keys, old = np.flatnonzero(ndimage.binary_closing(padded, disc)[inner]), self.counts
+        size, listed = self.size[1:], self.rows >= 0
+        radius = min(radius, max(np.multiply(self.shape[1:], size))) * (1 + 1e-6)
+        margin = int(radius / min(size)) + 1
+        for plane in listed:
+            if plane.any():
+                near = ndimage.distance_transform_edt(~np.pad(plane, margin), size) <= radius
+                plane[:] = ndimage.distance_transform_edt(near, size)[margin:-margin, margin:-margin] > radius
+        keys, old = np.flatnonzero(listed), self.counts
         indptr = old.indptr[np.append(np.searchsorted(self.keys, keys), len(self))]
         return replace(
             self, keys=keys, counts=sparse.csr_array((old.data, old.indices, indptr), (len(keys), old.shape[1]))

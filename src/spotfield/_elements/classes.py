@@ -13,6 +13,8 @@ from spotfield._elements.rasters import computed
 from spotfield._elements.records import results
 
 _LONGEST_LOOKUP = 2**22
+# Converting takes eight bytes a pixel, and a user's map may be one chunk.
+_LARGEST_CHUNK = 2**22
 
 
 def _named_labels(class_map: ClassMap, column: str) -> dict[int, str]:
@@ -43,6 +45,8 @@ def read_classes(class_map: ClassMap, names: Sequence[str], column: str = "cell_
         return numbers[nearest] * (labels[nearest] == block)
 
     lazy = da.asarray(class_map.array.data)
+    if np.prod(lazy.chunksize) > _LARGEST_CHUNK:
+        lazy = lazy.rechunk("auto", block_size_limit=_LARGEST_CHUNK * lazy.itemsize)
     meta = np.empty((0,) * lazy.ndim, numbers.dtype)
     return Raster(class_map.grid, computed(lazy.map_blocks(convert, meta=meta, name=f"classes-{lazy.name}")))
 
