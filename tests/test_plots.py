@@ -9,6 +9,7 @@ from anndata import AnnData
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 from matplotlib_scalebar.scalebar import ScaleBar
+from scipy.ndimage import maximum_filter, minimum_filter
 from spatialdata import SpatialData
 from spatialdata.models import Labels2DModel, Labels3DModel, PointsModel, TableModel
 from spatialdata.transformations import get_transformation
@@ -71,11 +72,13 @@ def rendered(ax, places):
     return image[(len(image) - y).astype(int), x.astype(int), :3] / 255
 
 
-def share_in_their_color(ax, sdata):
-    """Of the maxima, how many are drawn in the colour of the label that lies under them."""
+def share_in_their_color(ax, sdata, margin=0):
+    """Of the maxima, how many are drawn in the colour of the label that lies under them and `margin` around."""
     places, labels = sdata["maxima_table"].obsm["spatial"], sdata["cell_types"]
     corner = get_transformation(labels).to_affine_matrix(("x", "y"), ("x", "y"))[:2, 2]
-    under = labels.values[tuple((places - corner).astype(int).T[::-1])].astype(int)
+    values, side = labels.values, 2 * margin + 1
+    values = np.where(minimum_filter(values, side) == maximum_filter(values, side), values, 0)
+    under = values[tuple((places - corner).astype(int).T[::-1])].astype(int)
     colors = np.array([to_rgb(color) for color in sdata["cell_types_table"].uns["cell_type_colors"]])
     return np.mean(np.abs(rendered(ax, places) - colors[under - 1])[under > 0].max(axis=1) < 0.02)
 
@@ -136,7 +139,8 @@ def test_layers_render_through_spatialdata_plot(sdata):
         assert legend_colors(ax) == stored_colors(table, column)
         if key == "plain":
             renamed = {"maxima_table": sdata["maxima_table"], "cell_types": sdata[key], "cell_types_table": table}
-            assert share_in_their_color(ax, renamed) > 0.95
+            # It resamples the labels, which moves edges by up to a pixel.
+            assert share_in_their_color(ax, renamed, margin=1) > 0.99
 
 
 def test_zoom_groups_palette_and_scale_bar():

@@ -159,7 +159,9 @@ def _from_anndata(adata: AnnData, groupby: str | None, genes: list[str]) -> tupl
     if not sources:
         raise ValueError("The signatures hold no expression: put counts in X or in layers['counts'].")
     # Counts serve every method, other non-negative values most, and scaled ones only the correlation.
-    values, var = min(sources, key=lambda source: (_probe(source[0]).min(initial=0) < 0, not _is_counts(source[0])))
+    values, var = min(
+        sources, key=lambda one: (_probe(one[0]).min(initial=0) < 0, not _is_counts(one[0]), -len(one[1]))
+    )
     # Objects indexed by Ensembl id keep the symbols in a column.
     symbols = [var.index, *(pd.Index(var[column]) for column in var.select_dtypes(exclude=["number", "bool"]))]
     return values, _types(adata.obs[groupby]), max(symbols, key=lambda names: _n_shared(names, genes))

@@ -12,8 +12,6 @@ from spotfield._core.edits import as_names
 from spotfield._elements.clusters import Clusters, GroupBy, map_profiles
 from spotfield._elements.signatures import gene_positions
 from spotfield.pl import _canvas
-from spotfield.pl._diagnostics import diagnostics, diagnostics_pdf  # noqa: F401
-from spotfield.pl._embedding import embedding  # noqa: F401
 
 _COLUMNS_A_TYPE = 40
 
@@ -54,8 +52,11 @@ def markers(
     if genes is None:
         found = get.markers(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby, n_genes=n_genes)
         genes = found["gene"].unique().tolist()
+        if not genes:  # a single type has no markers
+            means = get.signatures(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby)
+            genes = means.max().nlargest(10).index.tolist()
     if not (genes := as_names(genes)):
-        raise ValueError("There is no marker to show, as no gene sets a type apart. Name some in `genes`.")
+        raise ValueError("`genes` must name at least one gene.")
     colors = None
     if (profiles := map_profiles(sdata, maxima_key, labels_key)) is not None:
         if profiles.to_numpy().min() >= 0:

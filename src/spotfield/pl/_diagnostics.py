@@ -146,7 +146,7 @@ class _Pages:
             raise ValueError(f"There is no cell type {name!r}. The choices are: {listed(list(self.colors), 100)}.")
         color = chosen_colors(self.colors, name)
         with _canvas.new_figure((13, 10)) as figure:
-            grid = figure.add_gridspec(2, 6, height_ratios=(3, 2), hspace=0.2, wspace=0.5)
+            grid = figure.add_gridspec(2, 6, height_ratios=(3, 2), hspace=0.25, wspace=0.7)
             axes = np.array([figure.add_subplot(at) for at in (grid[0, :3], grid[0, 3:], grid[1, :4], grid[1, 4:])])
             places, pixels, profile, layout = axes
             _canvas.dots(places, self.coords[self.on_slide], self.groups[self.on_slide], color)
@@ -160,7 +160,7 @@ class _Pages:
                 self.view.frame(ax, "white")
             self._draw_profile(profile, name)
             rows, coords, method = self.embedding
-            _canvas.dots(layout, coords, self.groups[rows], color, size=6)
+            _canvas.dots(layout, coords, self.groups[rows], color)
             layout.set(xticks=[], yticks=[], title=method)
         return axes
 

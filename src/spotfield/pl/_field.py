@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._core import kde
-from spotfield._core.checks import as_seed, check_positive, listed
+from spotfield._core.checks import as_seed, check_positive
 from spotfield._core.lazy_field import lazy_field
 from spotfield._core.maxima import find_pixels, neighbor_density, vectors_at
 from spotfield._elements.clusters import Clusters, sample_of
@@ -209,7 +210,7 @@ def thresholds(
     tiles, height = field.open(sdata)[1], kde.kernel_height(field.bandwidth, field.grid)
     pixels = find_pixels(tiles, field.grid, field.bandwidth, threshold=height / 10, size=3)[0]
     if not len(pixels):
-        raise ValueError(f"{listed([density_key])} has no local maximum.")
+        raise ValueError(f"{density_key!r} has no local maximum.")
     pixels = np.random.default_rng(as_seed(rng)).permutation(pixels)[:_HISTOGRAM_VECTORS]
     vectors = vectors_at(tiles, field.grid, field.bandwidth, pixels)
     used = next(
@@ -241,4 +242,7 @@ def _histogram(ax: Axes, values: pd.Series, height: float, threshold: float | No
             threshold, color="#d62728", label=f"threshold {threshold:.3g}: {(values > threshold).mean():.0%} pass"
         )
     ax.set_xscale("log")
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
     ax.legend(fontsize=8, frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
