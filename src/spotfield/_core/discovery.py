@@ -14,7 +14,10 @@ from spotfield._core.pruning import frequencies, prune
 _MOST_CLUSTERS = 96
 _VECTORS_A_CLUSTER = 20
 _MOST_VECTORS = 40_000
-_MOST_SPLIT = 2_000
+_MOST_SPLITS = 3
+_VECTORS_A_SPLIT = 2_000
+# The more the cells of one type differ, the more two types must.
+_BITS_A_DISPERSION = 0.3
 _DIMENSIONS = 48
 _LEAST_MOLECULES = 100
 
@@ -56,8 +59,8 @@ def _sums(vectors: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
     return (centroids(vectors, labels) * np.bincount(labels + 1)[1:, None]).astype(np.float32)
 
 
-def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> tuple:
-    """Relabel and prune until nothing goes. Returns the types' ratios and the molecules' labels."""
+def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> np.ndarray:
+    """Relabel and prune until nothing goes, and return the ratios of the types that are left."""
     patches, n, calm = learner.patches, len(ratios), -free_rounds
     labels, _ = learner.label(ratios)
     while True:
@@ -70,7 +73,7 @@ def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: 
                 counts = patches.count(labels, n)
         calm += 1
         if calm > 1:
-            return learner.estimate(counts.sum(axis=0)), labels
+            return learner.estimate(counts.sum(axis=0))
         labels = learner.relabel(labels, counts)
 
 
@@ -79,9 +82,9 @@ def _split(vectors: sparse.csr_matrix, labels: np.ndarray, rng: np.random.Genera
     parts = 4 * labels
     for label in np.flatnonzero(np.bincount(labels) >= _VECTORS_A_CLUSTER):
         members = np.flatnonzero(labels == label)
-        sides = _principal_components(vectors[members[:_MOST_SPLIT]], 4, rng)[:, :2] > 0
-        parts[members[:_MOST_SPLIT]] += sides @ (1, 2 * (len(members) >= 5 * _VECTORS_A_CLUSTER))[: sides.shape[1]]
-        parts[members[_MOST_SPLIT:]] = -1
+        sides = _principal_components(vectors[members[:_VECTORS_A_SPLIT]], 4, rng)[:, :2] > 0
+        parts[members[:_VECTORS_A_SPLIT]] += sides @ (1, 2 * (len(members) >= 5 * _VECTORS_A_CLUSTER))[: sides.shape[1]]
+        parts[members[_VECTORS_A_SPLIT:]] = -1
     return np.unique(np.append(parts, -1), return_inverse=True)[1][:-1] - 1
 
 
@@ -103,19 +106,16 @@ def discover_types(
     examples = np.concatenate([np.flatnonzero(labels == label)[:4] for label in range(labels.max() + 1)])
     learner = Learner(sample(rows[examples]))
 
-    ratios, of_molecules = _settle(learner, learner.estimate(_sums(vectors, labels)), min_bits, 2)
+    learner.weigh_genes(learner.label(learner.estimate(_sums(vectors, labels)))[0])
+    weighted = vectors @ sparse.diags(learner.weights)
+    min_bits = max(min_bits, _BITS_A_DISPERSION * max(learner.dispersion, 0) ** 2)
+    ratios = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 2)
     # Related types that started in one cluster come apart once the others are out of the way.
-    while True:
-        labels = likeliest(vectors, Signatures(ratios, learner.weights))[0]
-        reweighed = learner.weigh_genes(of_molecules)
-        weighted = vectors @ sparse.diags(learner.weights)
-        if len(ratios) <= _MOST_CLUSTERS // 2:
-            labels = _split(weighted, labels, rng)
-        elif not reweighed:
-            break
-        again, of_molecules = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 4)
+    for _ in range(_MOST_SPLITS if len(ratios) <= _MOST_CLUSTERS // 2 else 0):
+        labels = _split(weighted, likeliest(vectors, Signatures(ratios, learner.weights))[0], rng)
+        again = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 4)
         gained = len(again) - len(ratios)
-        ratios = again if gained >= 0 or reweighed else ratios
-        if gained <= len(ratios) // 10:
+        ratios = again if gained >= 0 else ratios
+        if gained <= 0 or len(ratios) > _MOST_CLUSTERS // 2:
             break
     return Signatures(ratios, learner.weights)

@@ -36,8 +36,9 @@ _FIRST_POWER, _LAST_WIDTH = 0.6, 0.34
 _CROWDING_WIDTH, _TISSUE_WIDTH = 0.8, 1.4
 # A molecule counts for its crowding to the power of minus this, or deep cells would swallow their faint neighbours.
 _EVIDENCE_DAMPING = 0.6
-# Evidence, in nats, that makes a faint place tissue, and that says no type fits.
-_CONVINCING, _MISFIT = 5.0, -5.0
+_CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
+# From the log-odds of the wide and the sharp kernel to those of being right: logistic fits on the same tissues.
+_ONE_PASS_SLOPE, _SHARP_SLOPES = 1.3, (0.18, 0.41)
 _REACH = 2.6
 _BLOCK_VALUES = 2**21
 
@@ -86,8 +87,8 @@ def _inner_pixels(canvas: Canvas, chosen: np.ndarray, margin: int) -> np.ndarray
     return np.flatnonzero(chosen)
 
 
-def _probability(log_odds: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-log_odds))
+def _certainty(odds_against: np.ndarray) -> np.ndarray:
+    return -np.log(np.abs(odds_against) + np.float32(1e-6))
 
 
 def _label_block(canvas: Canvas, molecules: Molecules, table: np.ndarray, recipe: _Recipe) -> tuple[np.ndarray, ...]:
@@ -109,9 +110,8 @@ def _label_block(canvas: Canvas, molecules: Molecules, table: np.ndarray, recipe
     chosen = _inner_pixels(canvas, (tissue > recipe.least_tissue) & (crowding > 0.5 * recipe.least_tissue), recipe.halo)
     labels, evidence, odds = winners(wide, chosen, offsets, _FIRST_POWER * kernel_size)
     evidence *= np.float32(kernel_size) / damping.take(chosen, mode="clip")
-    dense = (tissue.take(chosen, mode="clip") > recipe.surely_tissue) & (evidence > _MISFIT)
-    kept = dense | (evidence > _CONVINCING)
-    certainty = -np.log(odds + np.float32(1e-6))
+    kept = (tissue.take(chosen, mode="clip") > recipe.surely_tissue) | (evidence > _CONVINCING)
+    certainty = _certainty(odds)
     if recipe.sharpen:
         own = canvas.layer("own", len(offsets), clear=True)
         deposit(own, pixels, molecules.genes, molecules.counts, table)
@@ -120,15 +120,11 @@ def _label_block(canvas: Canvas, molecules: Molecules, table: np.ndarray, recipe
         # Between molecules the narrow kernel sees nothing, and the wide one's label stands.
         sharp = np.where(top > 1e-3 * recipe.crowding, sharp, labels)
         certainty = np.where(sharp == labels, certainty, np.float32(-1))
-        labels, log_odds = sharp, _calibrated(certainty, -np.log(np.abs(odds) + np.float32(1e-6)))
+        labels, log_odds = sharp, _SHARP_SLOPES[0] * certainty + _SHARP_SLOPES[1] * _certainty(odds)
     else:
-        log_odds = _calibrated(certainty, None)
+        log_odds = _ONE_PASS_SLOPE * np.arcsinh(certainty)
     kept &= labels < recipe.n_types
-    return chosen, np.where(kept, labels + 1, 0), _probability(log_odds) * kept
-
-
-def _calibrated(wide: np.ndarray, sharp: np.ndarray | None) -> np.ndarray:
-    return wide if sharp is None else sharp
+    return chosen, np.where(kept, labels + 1, 0), kept / (1 + np.exp(-log_odds))
 
 
 def _sharpened(

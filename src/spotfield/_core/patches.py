@@ -14,7 +14,7 @@ from spotfield._core.canvas import Canvas, gaussian_weights
 from spotfield._core.channels import NEVER, best_channel, channel_offsets, deposit
 from spotfield._core.grid import Grid, Window
 from spotfield._core.maxima import lottery
-from spotfield._core.shards import BIN_MICRONS, SHARD_MICRONS, Neighborhood
+from spotfield._core.shards import BIN_MICRONS, SHARD_MICRONS, Neighborhood, counting_order
 from spotfield._core.simd import LANES, lane_max, lanes_of, load, maximum, splat, store
 from spotfield._core.tasks import run, task
 from spotfield._core.tiles import Tiles, positions_in
@@ -109,6 +109,30 @@ def _count(halves: np.ndarray, labels: np.ndarray, genes: np.ndarray, counts: np
             result[halves[molecule], labels[molecule], genes[molecule]] += counts[molecule]
 
 
+@njit(nogil=True, cache=True)
+def _count_pairs(
+    starts: np.ndarray,
+    labels: np.ndarray,
+    genes: np.ndarray,
+    counts: np.ndarray,
+    width: int,
+    by_type: np.ndarray,
+    pairs: np.ndarray,
+    shared: np.ndarray,
+) -> None:
+    for pixel in range(len(starts) - 2 - 2 * width):
+        for one in range(starts[pixel], starts[pixel + 1]):
+            by_type[labels[one], genes[one]] += counts[one]
+            alike = same = 0.0
+            for there in (pixel + 2, pixel + 2 * width):
+                for other in range(starts[there], starts[there + 1]):
+                    weight = counts[other] * (labels[other] == labels[one])
+                    alike += weight
+                    same += weight * (genes[other] == genes[one])
+            pairs[labels[one]] += alike * counts[one]
+            shared[genes[one]] += same * counts[one]
+
+
 @dataclass
 class Patches:
     """Squares of tissue laid one under another in strips, with gaps that the kernel does not cross."""
@@ -152,24 +176,21 @@ class Patches:
         return self.canvas.grid.planes / self.canvas.grid.pixel_size**2
 
     def dispersion(self, labels: np.ndarray) -> float:
-        """How much more often than by chance, under their label, two molecules of a pixel share a typical gene."""
-        strips = self.strips[: np.searchsorted([strip.start for strip in self.strips], 100_000)]
-        rows, strip_size = slice(strips[-1].stop), int(np.prod(self.canvas.shape))
-        pixels = np.concatenate([self.pixels[strip] + number * strip_size for number, strip in enumerate(strips)])
-        labelled = labels[rows] >= 0
-        pixels, genes, labels = pixels[labelled], self.genes[rows][labelled], labels[rows][labelled]
-        if not len(pixels) or self.counts.max() > 1:  # rows that carry counts are not single molecules
-            return 0.0
-        by_type = np.bincount(labels * self.n_genes + genes, minlength=(labels.max() + 1) * self.n_genes)
-        by_type = by_type.reshape(-1, self.n_genes)
+        """How much more often than by chance two molecules of one label, two pixels apart, share a typical gene.
+
+        That far apart they share a cell but hardly a nucleus, so this measures how cells of one type differ.
+        """
+        strips = self.strips[: np.searchsorted([strip.start for strip in self.strips], 150_000)]
+        strip_size, n_types = int(np.prod(self.canvas.shape)), max(int(labels.max()) + 1, 1)
+        by_type, pairs, shared = np.zeros((n_types, self.n_genes)), np.zeros(n_types), np.zeros(self.n_genes)
+        for strip in strips:
+            order, starts = counting_order(np.where(labels[strip] < 0, np.int32(-1), self.pixels[strip]), strip_size)
+            columns = (labels[strip][order], self.genes[strip][order], self.counts[strip][order])
+            _count_pairs(starts, *columns, self.canvas.shape[2], by_type, pairs, shared)
         sizes = by_type.sum(axis=1, keepdims=True)
-        pairs = np.bincount(labels, np.bincount(pixels)[pixels] - 1)[:, None]
-        expected = (pairs * by_type * (by_type - 1) / np.maximum(sizes * (sizes - 1), 1)).sum(axis=0)
-        if not (common := expected >= 50).any():
-            return 0.0
-        keys, repeats = np.unique(pixels.astype(np.int64) * self.n_genes + genes, return_counts=True)
-        observed = np.bincount(keys % self.n_genes, repeats * (repeats - 1), self.n_genes)
-        return float(np.median(observed[common] / expected[common]) - 1)
+        expected = (pairs[:, None] * by_type * (by_type - 1) / np.maximum(sizes * (sizes - 1), 1)).sum(axis=0)
+        common = expected >= 50
+        return float(np.median(shared[common] / expected[common]) - 1) if common.any() else 0.0
 
     def contacts(self, labels: np.ndarray, n_types: int) -> np.ndarray:
         """How often each two labels lie two pixels apart."""

@@ -15,8 +15,9 @@ STRAY_SHARE = 0.15
 
 # A gene's ratio has a gamma prior of this shape around 1, so a rare gene needs more than a molecule or two to count.
 _PRIOR = np.float32(2.0)
-# Mixed pixels and nuclear genes alone give about this much overdispersion.
-_USUAL_DISPERSION = 0.1
+# Mixed pixels alone give about this much dispersion. Beyond it a measure shows only part of what there is, since
+# labels follow the noise and some pairs span two cells.
+_USUAL_DISPERSION, _UNDERCOUNT = 0.05, 4.0
 _CELL_AREA = 100.0  # µm²
 
 
@@ -59,21 +60,20 @@ class Learner:
         """The tissue's gene frequencies."""
         return frequencies(self._totals * self.weights).astype(np.float32)
 
-    def weigh_genes(self, labels: np.ndarray) -> bool:
-        """Let abundant genes count for less if cells of one type differ beyond counting noise. True if they do.
+    def weigh_genes(self, labels: np.ndarray) -> None:
+        """Let abundant genes count for less if cells of one type differ beyond counting noise.
 
         Under a negative binomial, a gene with a mean of mu molecules a cell tells 1 / (1 + dispersion * mu) as much.
         """
         patches = self._unweighted
         self.dispersion = patches.dispersion(labels)
-        dispersion = self.dispersion - _USUAL_DISPERSION
+        dispersion = _UNDERCOUNT * (self.dispersion - _USUAL_DISPERSION)
         if dispersion <= 0:
-            return False
+            return
         in_a_cell = np.median(self.crowding[::7]) * patches.pixels_a_square_micron * _CELL_AREA
         weights = 1 / (1 + dispersion * in_a_cell * frequencies(self._totals))
         self.weights = (weights / (weights * frequencies(self._totals)).sum()).astype(np.float32)
         self.patches = replace(patches, counts=patches.counts * self.weights[patches.genes])
-        return True
 
     def estimate(self, counts: np.ndarray, *, less_one: bool = False) -> np.ndarray:
         """Ratios from counts by type and gene, or what each would be with one molecule of its gene less."""

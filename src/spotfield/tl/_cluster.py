@@ -64,7 +64,7 @@ def cluster(
         half of its vectors that way. Under ``"mixture"`` an outlier is a vector whose type is less likely than not.
     min_bits
         For ``"mixture"``: a type stays if each of its molecules tells this many bits that no mixture of other types
-        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.01 for 300 and 0.03 for 5,000.
+        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.008 for 300 and 0.019 for 5,000.
     rng
         The seed.
 
@@ -91,7 +91,7 @@ def cluster(
         if resolution is not None or subcluster:
             raise ValueError("`resolution` and `subcluster` do not apply to 'mixture'. Use `min_bits` or 'louvain'.")
         # The more genes, the more ways in which cells of one type differ by chance.
-        min_bits = min_bits or round(0.001 * table.n_vars**0.4, 4)
+        min_bits = min_bits or round(0.0015 * table.n_vars**0.3, 4)
         labels, outliers = _by_mixture(sdata, result, min_bits, seed)
         labels = number_by_size(labels if merge_above is None else merge_correlated(normalized, labels, merge_above))
         params["min_bits"] = min_bits

@@ -9,7 +9,6 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core import kde
 from spotfield._core.checks import as_seed, check_choice, listed
 from spotfield._core.correlation import correlation_map
 from spotfield._core.grid import Raster, count_labels
@@ -34,8 +33,6 @@ from spotfield.pp._normalize import normalize
 _STEP = "tl.map_cell_types"
 _FITTING_MOLECULES = 200_000
 _MOST_TYPES = 2_000
-# With fewer molecules than this under a kernel, sharpening only follows noise.
-_ENOUGH_TO_SHARPEN = 20
 
 
 def map_cell_types(
@@ -66,7 +63,7 @@ def map_cell_types(
         takes the signature that correlates best with the normalised vector; for a guided map it adds and normalises
         the maxima if they are missing. The default is the likelihood unless the signatures have negative values.
     sharpen
-        Refine the edges between cells of a likelihood map. By default wherever molecules are dense enough.
+        Refine the edges between cells of a likelihood map. On by default; False is one pass, which is faster.
     fit_reference
         For a guided likelihood map, fit an efficiency for each gene, and leave out types that the reference lacks.
     density_key
@@ -136,9 +133,7 @@ def add_maps(
     genes = list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
     reference = None if signatures is None else read_signatures(signatures, groupby, genes)
     method = _valid_method(method, reference, sharpen)
-    if sharpen is None:
-        under_kernel = slides[0].crowding() * kde.count_scale(first.bandwidth, first.grid) * first.grid.pixel_size**2
-        sharpen = method == "likelihood" and under_kernel / first.grid.planes >= _ENOUGH_TO_SHARPEN
+    sharpen = method == "likelihood" and sharpen is not False
     params = {
         "method": method,
         "sharpen": sharpen,
@@ -153,7 +148,7 @@ def add_maps(
                 add_maxima(sdata, {maxima_key: first}, maxima_key, rng=seed)
             found = _normalized_signatures(sdata, maxima_key, reference, list(fields.values()), seed)
         elif reference is None:
-            found = _refined_signatures(sdata, Clusters.find(sdata, maxima_key), sharpen, seed)
+            found = _refined_signatures(sdata, Clusters.find(sdata, maxima_key), seed)
         else:
             found = _fitted_signatures(reference, slides, first.bandwidth, fit_reference, seed)
         for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
@@ -221,12 +216,12 @@ def _normalized_signatures(
     return found
 
 
-def _refined_signatures(sdata: SpatialData, clusters: Clusters, sharpen: bool, seed: int) -> _Signatures:
+def _refined_signatures(sdata: SpatialData, clusters: Clusters, seed: int) -> _Signatures:
     groups, fields = clusters.groups(), fields_of(clusters.result)
     means, members = clusters.signatures(groups, normalized=False), clusters.members(groups)
     counts = (means.to_numpy() * np.bincount(members + 1, minlength=len(means) + 1)[1:, None]).astype(np.float32)
     slides, genes = [(one.open(sdata)[1], one.grid) for one in fields], list(means.columns)
-    signatures, profiles = refine_signatures(slides, genes, counts, fields[0].bandwidth, sharpen, seed)
+    signatures, profiles = refine_signatures(slides, genes, counts, fields[0].bandwidth, seed)
     inputs = {clusters.result.key: clusters.result.record.latest}
     return _Signatures(list(means.index), genes, profiles, inputs, signatures._asdict())
 
