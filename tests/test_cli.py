@@ -52,7 +52,8 @@ def run(folder, out, *options):
     )
 
 
-def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_path, capsys):
+def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("spotfield._cli._page._DPI", 40)
     assert run(folder, tmp_path, "--signatures", folder / "means.tsv", "--cells", folder / "masks.npy") == 0
     assert capsys.readouterr().err == ""
     page = Page(tmp_path / "report.html")

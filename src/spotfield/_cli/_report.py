@@ -87,14 +87,14 @@ def _cell_types(sdata: SpatialData, folder: Path) -> Iterator[Any]:
 
 def _markers(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     obs = sdata["cell_types_table"].obs
-    source = {} if _is_de_novo(sdata) else {"labels_key": "cell_types"}
-    markers = sf.get.markers(sdata, n_genes=6, **source).astype({"cell_type": str})
+    labels_key = None if _is_de_novo(sdata) else "cell_types"
+    markers = sf.get.markers(sdata, n_genes=6, labels_key=labels_key).astype({"cell_type": str})
     listed = markers.groupby("cell_type")["gene"].agg(", ".join)
     names = obs["cell_type"].astype(str)
     shares = (100 * obs["n_pixels"] / obs["n_pixels"].sum()).round(2)
     table = pd.DataFrame({"Cell type": names, "% of the labelled area": shares, "Best markers": names.map(listed)})
     yield Table.of(table.sort_values("% of the labelled area", ascending=False))
-    yield Picture.of(sf.pl.markers(sdata, **source), "Marker heatmap", folder / "markers.png")
+    yield Picture.of(sf.pl.markers(sdata, labels_key=labels_key), "Marker heatmap", folder / "markers.png")
 
 
 def _diagnostics(sdata: SpatialData, _: Path) -> Iterator[Any]:
