@@ -83,7 +83,7 @@ class Spool:
         self._folder: Path | None = None
 
     def __reduce__(self) -> tuple:
-        return _unlimited_spool, ()
+        return _PassThrough, ()
 
     def put(self, value: Any, nbytes: int) -> Any:
         """The value itself, or a handle for `load`."""
@@ -100,10 +100,11 @@ class Spool:
         return _OnDisk(value, self._folder / uuid.uuid4().hex, self)
 
 
-def _unlimited_spool() -> Spool:
-    spool = Spool()
-    spool._room = None
-    return spool
+class _PassThrough:
+    """A spool in another process."""
+
+    def put(self, value: Any, nbytes: int) -> Any:
+        return value
 
 
 class _OnDisk:
