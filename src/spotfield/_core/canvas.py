@@ -1,5 +1,6 @@
 """A block of pixels with channels last, and its Gaussian blur."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -54,24 +55,27 @@ def _convolve(
 
 @njit(nogil=True, cache=True)
 def _pixels(
-    coords: np.ndarray, origin: np.ndarray, pixel_size: float, top: int, left: int, shape: tuple[int, int, int]
+    coords: np.ndarray, origin: np.ndarray, pixel_size: float, factor: int, window: Window, planes: int
 ) -> np.ndarray:
-    planes, height, width = shape
+    top, left, height, width = window.top, window.left, window.bottom - window.top, window.right - window.left
     pixels = np.empty(len(coords), np.int32)
-    inverse = 1 / pixel_size
+    inverse = 1 / (pixel_size * factor)
     for row in range(len(coords)):
         x = min(max(int(np.floor((coords[row, 0] - origin[0]) * inverse)) - left, 0), width - 1)
         y = min(max(int(np.floor((coords[row, 1] - origin[1]) * inverse)) - top, 0), height - 1)
-        z = min(max(int((coords[row, 2] - origin[2]) * inverse), 0), planes - 1) if coords.shape[1] == 3 else 0
+        z = min(max(int((coords[row, 2] - origin[2]) / pixel_size), 0), planes - 1) if coords.shape[1] == 3 else 0
         pixels[row] = (z * height + y) * width + x
     return pixels
 
 
 class Canvas:
-    """Lays a window's pixels out in flat buffers, and hands the same buffers out for one window after another."""
+    """Lays a window's pixels out in flat buffers, and hands the same buffers out for one window after another.
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+    Its pixels are `factor` of the grid's wide, and as deep as the grid's.
+    """
+
+    def __init__(self, grid: Grid, factor: int = 1) -> None:
+        self.grid, self.factor = grid, factor
         self._buffers: dict[tuple[str, int], np.ndarray] = {}
         self.move(Window(0, 0, 0, 0))
 
@@ -79,25 +83,31 @@ class Canvas:
         self.window = window
         self.shape = (self.grid.planes, *window.shape)
 
-    def layer(self, name: str, channels: int = 1, *, clear: bool = False) -> np.ndarray:
-        """A (z, y, x, channel) array. It holds whatever it last held unless cleared."""
-        size = self.shape[0] * self.shape[1] * self.shape[2] * channels
-        flat = self._buffers.get((name, channels))
+    def rows(self, name: str, n_rows: int, channels: int, *, clear: bool = True) -> np.ndarray:
+        """A (row, channel) array."""
+        size, flat = n_rows * channels, self._buffers.get((name, channels))
         if flat is None or len(flat) < size + 5 * LANES:
-            flat = self._buffers[name, channels] = buffer(size)
+            flat = self._buffers[name, channels] = buffer(size + size // 4)
         elif clear:
             flat[:size].view(np.uint8).fill(0)
-        return flat[:size].reshape(*self.shape, channels)
+        return flat[:size].reshape(n_rows, channels)
+
+    def layer(self, name: str, channels: int = 1, *, clear: bool = False) -> np.ndarray:
+        """A (z, y, x, channel) array. It holds whatever it last held unless cleared."""
+        return self.rows(name, math.prod(self.shape), channels, clear=clear).reshape(*self.shape, channels)
 
     def pixels(self, coords: np.ndarray) -> np.ndarray:
         """The flat pixel of each molecule in the window."""
         grid = self.grid
-        return _pixels(coords, np.array(grid.origin), grid.pixel_size, self.window.top, self.window.left, self.shape)
+        return _pixels(coords, np.array(grid.origin), grid.pixel_size, self.factor, self.window, grid.planes)
 
-    def blur(self, source: np.ndarray, target: np.ndarray, weights: np.ndarray, margin: int) -> np.ndarray:
+    def blur(
+        self, source: np.ndarray, target: np.ndarray, weights: np.ndarray, margin: int, deep: np.ndarray | None = None
+    ) -> None:
         """Blur into `target`, which may be `source`. Only pixels at least `margin` from the x and y edges are right.
 
-        `margin` is at least the kernel's radius. Beyond the first and last plane there are no molecules.
+        `margin` is at least the kernel's radius. Along z the weights are `deep`, if given, and beyond the first and
+        last plane there are no molecules.
         """
         planes, height, width, channels = source.shape
         radius, line = len(weights) // 2, width * channels
@@ -110,13 +120,12 @@ class Canvas:
             start = z * plane + top * line + margin * channels
             _convolve(source.ravel(), target.ravel(), taps, first, step, start, inner, height - 2 * top, line)
 
-        flat = target if planes == 1 else self.layer("planes", channels)
+        flat = target if self.grid.ndim == 2 else self.layer("planes", channels)
         for z in range(planes):
             along(source, scratch, weights, -radius, channels, z, margin - radius)
             along(scratch, flat, weights, -radius, line, z, margin)
-        for z in range(planes if planes > 1 else 0):
-            below, above = min(radius, z), min(radius, planes - 1 - z)
-            along(flat, target, weights[radius - below : radius + above + 1], -below, plane, z, margin)
-        if planes == 1 and self.grid.ndim == 3:
-            target *= weights[radius]
-        return target
+        deep = weights if deep is None else deep
+        for z in range(planes if self.grid.ndim == 3 else 0):
+            centre = len(deep) // 2
+            below, above = min(centre, z), min(centre, planes - 1 - z)
+            along(flat, target, deep[centre - below : centre + above + 1], -below, plane, z, margin)

@@ -8,7 +8,7 @@ from numba import njit
 from spotfield._core.canvas import Canvas, gaussian_weights
 from spotfield._core.grid import Grid, Window
 from spotfield._core.shards import Molecules, Neighborhood
-from spotfield._core.simd import LANES, buffer, lanes_of, load, multiply_add, splat, store
+from spotfield._core.simd import add_eight, buffer, lanes_of, load, splat
 from spotfield._core.tiles import Tiles
 
 #: The kernel is cut at this many bandwidths, where it is 0.03% of its height.
@@ -85,11 +85,12 @@ def _stamp(
             weight = counts[molecule]
             if ndim == 3:
                 weight *= table[rows[molecule, 2], plane - z + radius]
-            for lane in range(0, row_length, LANES):
+            for lane in range(0, 2 * radius + 1, 8):
                 across = load(table, rows[molecule, 0] * row_length + lane) * splat(weight)
                 at = (plane * height + y) * width + x + lane
-                for line in range(2 * radius + 1):
-                    store(image, at, multiply_add(splat(table[rows[molecule, 1], line]), across, load(image, at)))
+                down = np.uint64(rows[molecule, 1])
+                for line in range(np.uint64(2 * radius + 1)):
+                    add_eight(image, at, splat(table[down, line]) * across)
                     at += width
 
 

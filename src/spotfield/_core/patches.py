@@ -11,11 +11,11 @@ import numpy as np
 from numba import njit
 
 from spotfield._core.canvas import Canvas, gaussian_weights
-from spotfield._core.channels import NEVER, best_channel, channel_offsets, deposit
+from spotfield._core.channels import NEVER, channel_offsets, deposit
 from spotfield._core.grid import Grid, Window
 from spotfield._core.maxima import lottery
 from spotfield._core.shards import BIN_MICRONS, SHARD_MICRONS, Neighborhood, counting_order
-from spotfield._core.simd import LANES, lane_max, lanes_of, load, maximum, splat, store
+from spotfield._core.simd import LANES, lane_max, lanes_of, load, maximum, splat, tag_of, tagged
 from spotfield._core.tasks import run, task
 from spotfield._core.tiles import Tiles, positions_in
 
@@ -90,16 +90,14 @@ def _label_by_others(
     fits: np.ndarray,
 ) -> None:
     width = len(offsets)
-    values = np.empty(width, np.float32)
     for molecule in range(len(pixels)):
         at, row = pixels[molecule] * width, np.int64(genes[molecule]) * width
         weight, most = splat(own_weight * counts[molecule]), splat(NEVER)
         for lane in range(0, width, LANES):
             value = load(layer, at + lane) - weight * load(table, row + lane) + load(offsets, lane)
-            store(values, lane, value)
-            most = maximum(most, value)
+            most = maximum(most, tagged(value, lane))
         fits[molecule] = lane_max(most)
-        labels[molecule] = best_channel(values, fits[molecule])
+        labels[molecule] = tag_of(fits[molecule])
 
 
 @njit(nogil=True, cache=True)
@@ -160,7 +158,7 @@ class Patches:
         for strip in self.strips:
             molecules = self.pixels[strip], self.genes[strip], self.counts[strip]
             layer = self.canvas.layer("evidence", len(offsets), clear=True)
-            deposit(layer, *molecules, table)
+            deposit(layer.reshape(-1, len(offsets)), *molecules, table)
             if counted is not None:
                 _deposit_corrections(layer.reshape(-1, len(offsets)), *molecules, counted[0][strip], counted[1])
             self.canvas.blur(layer, layer, _WEIGHTS, _GAP)

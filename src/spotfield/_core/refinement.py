@@ -11,7 +11,7 @@ from spotfield._core.profiles import Learner, Signatures
 from spotfield._core.tiles import Tiles
 
 _ROUNDS = 3
-_WINDOW = 128  # µm
+_WINDOW = 256  # µm
 _WEIGHING_MOLECULES = 300_000
 
 

@@ -17,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 
+_TAG_BITS = 2047
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 
@@ -112,8 +113,12 @@ def _unary(body: Callable[..., Any], result: Any = _vector) -> Any:
     return intrinsic(lambda _, a: (result(_vector), _emitting(body)))
 
 
-def _binary(body: Callable[..., Any], result: Any = _vector) -> Any:
-    return intrinsic(lambda _, a, b: (result(_vector, _vector), _emitting(body)))
+def _binary(body: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, a, b: (_vector(_vector, _vector), _emitting(body)))
+
+
+def _ternary(body: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, a, b, c: (_vector(_vector, _vector, _vector), _emitting(body)))
 
 
 def _constant(number: float) -> Any:
@@ -168,9 +173,38 @@ def _log(builder: Any, x: Any) -> Any:
     return _call(builder, "fmuladd", exponent, _constant(np.log(2)), builder.fmul(above_one, ratio))
 
 
-def _first_equal(builder: Any, a: Any, b: Any) -> Any:
-    mask = builder.bitcast(builder.fcmp_ordered("==", a, b), ir.IntType(LANES))
-    return builder.zext(builder.cttz(mask, ir.IntType(1)(0)), ir.IntType(64))
+@intrinsic
+def tagged(_: Any, value: Any, first: Any) -> Any:
+    """Lanes with their numbers, from `first` and under 2,048, in their last bits. A maximum then says where it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = builder.insert_element(ir.Constant(_INTS, None), values[1], ir.IntType(32)(0))
+        numbers = builder.add(_shuffled(builder, first, [0] * LANES), ir.Constant(_INTS, list(range(LANES))))
+        kept = builder.and_(builder.bitcast(values[0], _INTS), _whole(~_TAG_BITS))
+        return builder.bitcast(builder.or_(kept, numbers), _FLOATS)
+
+    return _vector(_vector, types.int32), emit
+
+
+@intrinsic
+def tag_of(_: Any, number: Any) -> Any:
+    """The number of a `tagged` lane."""
+    whole = ir.IntType(32)
+    return types.int32(types.float32), _emitting(
+        lambda builder, a: builder.and_(builder.bitcast(a, whole), whole(_TAG_BITS))
+    )
+
+
+@intrinsic
+def add_eight(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Add the first eight lanes at a flat index. A whole vector would nearly always straddle two cache lines."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        half = builder.shuffle_vector(values[2], values[2], ir.Constant(ir.VectorType(ir.IntType(32), 8), [*range(8)]))
+        pointer = builder.bitcast(_pointer(context, builder, signature.args[0], *values[:2]), half.type.as_pointer())
+        builder.store(builder.fadd(builder.load(pointer, align=4), half), pointer, align=4)
+
+    return (types.void(array, types.intp, _vector), emit) if _is_floats(array) else None
 
 
 def _outer_product(builder: Any, a: Any, b: Any) -> Any:
@@ -186,13 +220,8 @@ exp = _unary(_exp)  # to 1e-6, and never under exp(-40)
 log = _unary(_log)  # of positive numbers, to 2e-6
 lane_sum = _unary(lambda builder, a: _folded(builder, a, builder.fadd), types.float32)
 lane_max = _unary(lambda builder, a: _folded(builder, a, lambda x, y: _larger(builder, x, y)), types.float32)
-first_equal = _binary(_first_equal, types.int64)  # the first lane in which two vectors agree, or 16
-multiply_add = intrinsic(
-    lambda _, a, b, c: (
-        _vector(_vector, _vector, _vector),
-        _emitting(lambda builder, *abc: _call(builder, "fmuladd", *abc)),
-    )
-)
+multiply_add = _ternary(lambda builder, a, b, c: _call(builder, "fmuladd", a, b, c))
+replace_equal = _ternary(lambda builder, a, b, c: builder.select(builder.fcmp_ordered("==", a, b), c, a))
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:

@@ -137,7 +137,7 @@ class Slide:
         """The used molecules, sorted by place."""
         signature = (
             [
-                (points._name, self.gene_columns[key], self.placements[key].tolist())
+                (id(points), points._name, self.gene_columns[key], self.placements[key].tolist())
                 for key, points in self.points.items()
             ],
             self.units,

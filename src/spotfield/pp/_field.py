@@ -1,22 +1,20 @@
 """The density and the vector field."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from spatialdata import SpatialData
 
 from spotfield._core import kde
 from spotfield._core.bandwidth import choose_bandwidth
 from spotfield._core.checks import check_positive
-from spotfield._core.grid import Grid
 from spotfield._core.lazy_field import field_bytes, lazy_field
-from spotfield._core.tiles import Tiles
-from spotfield._elements.fields import Field, known_fields, record_field
-from spotfield._elements.keys import DENSITY_CHANNEL, claim
+from spotfield._elements.fields import Field, known_fields, record_field, recovered_field
+from spotfield._elements.keys import claim
 from spotfield._elements.points import Slide
 from spotfield._elements.rasters import as_image
-from spotfield._elements.records import fingerprint_of
 from spotfield._elements.results import transaction
+from spotfield._elements.stamps import vector_field_of
 from spotfield._settings import logger
 
 _MOST_PIXELS_A_BANDWIDTH = 50
@@ -106,11 +104,13 @@ def vector_field(
     >>> sdata["vector_field"].sel(c="Gad1").compute()
     """
     check_positive(bandwidth=bandwidth, pixel_size=pixel_size)
-    stem = key_added.removesuffix("vector_field")
-    density_key = f"{key_added}_density" if stem == key_added else f"{stem}density"
-    existing = known_fields(sdata).get(density_key)
-    at_defaults = bandwidth is None and microns_per_unit is None and genes is None and (pixel_size, ndim) == (1, 2)
-    if existing is not None and at_defaults and points_key is None and set(existing.points) <= set(sdata.points):
+    head, found, tail = key_added.rpartition("vector_field")
+    density_key = f"{head}density{tail}" if found else f"{key_added}_density"
+    existing = None
+    if bandwidth is None and microns_per_unit is None and genes is None and (pixel_size, ndim) == (1, 2):
+        existing = known_fields(sdata).get(density_key) or recovered_field(sdata, density_key)
+    named = [points_key] if isinstance(points_key, str) else points_key
+    if existing is not None and named in (None, existing.points) and set(existing.points) <= set(sdata.points):
         slide = existing.slide(sdata)
         bandwidth, pixel_size = existing.bandwidth, existing.grid.pixel_size
     else:
@@ -118,14 +118,12 @@ def vector_field(
     add_field(sdata, slide, bandwidth, pixel_size, density_key, key_added)
 
 
-def _grid(tiles: Tiles, bandwidth: float, pixel_size: float) -> Grid:
-    grid = Grid.covering(tiles.low, tiles.high, pixel_size, margin=kde.REACH * bandwidth)
+def _check_kernel(bandwidth: float, pixel_size: float) -> None:
     if not 0.25 <= bandwidth / pixel_size <= _MOST_PIXELS_A_BANDWIDTH:
         raise ValueError(
             f"A bandwidth of {bandwidth:g} µm is {bandwidth / pixel_size:.3g} pixels of {pixel_size:g} µm, and must be "
             f"0.25 to {_MOST_PIXELS_A_BANDWIDTH}. Change `bandwidth` or `pixel_size`; both are in µm."
         )
-    return grid
 
 
 def add_field(
@@ -133,28 +131,20 @@ def add_field(
 ) -> Field:
     """Add the density `key` and, if named, the vector field. An earlier vector field is kept in step."""
     before = known_fields(sdata).get(key)
-    if vector_key is None and before is not None and before.vector_field in sdata.images:
-        vector_key = before.vector_field
+    earlier = vector_field_of(sdata, key, before and before.vector_field)
+    vector_key = vector_key or earlier
     claim(sdata, filter(None, [key, vector_key]), "pp.density", slide.keys)
     tiles = slide.tiles()
     if bandwidth is None:
         bandwidth = max(choose_bandwidth(tiles), pixel_size / 2)
         logger.info(f"pp.density: chose a bandwidth of {bandwidth:g} µm")
-    grid = _grid(tiles, bandwidth, pixel_size)
-    field = Field(
-        key=key,
-        vector_field=vector_key,
-        points=slide.keys,
-        microns_per_unit=slide.units.as_argument,
-        genes=slide.genes,
-        bandwidth=float(bandwidth),
-        grid=grid,
-        frame=slide.frame.to_dict(),
-        molecules=tiles.fingerprint,
-        fingerprint=fingerprint_of(tiles.fingerprint, float(bandwidth), asdict(grid)),
-    )
-    image = as_image(kde.density(tiles, grid, bandwidth)[None], [DENSITY_CHANNEL], grid, slide.frame)
+    _check_kernel(bandwidth, pixel_size)
+    field = Field.define(slide, bandwidth, pixel_size, key, vector_key)
+    grid = field.grid
+    image = as_image(kde.density(tiles, grid, bandwidth)[None], [field.stamp.channel], grid, slide.frame)
     with transaction(sdata):
+        # Under another name it would stay as it was; under the same, it no longer fits the density.
+        sdata.images.pop(earlier, None)
         sdata[key] = image
         record_field(sdata, field)
         logger.info(f"pp.density: added {key!r}, {' × '.join(map(str, grid.shape[::-1]))} pixels of {pixel_size:g} µm")

@@ -1,6 +1,7 @@
 """Sampling the vector field."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +17,8 @@ from spotfield._core.maxima import find_pixels, lottery, neighbor_density, vecto
 from spotfield._elements.fields import Field, find_field
 from spotfield._elements.keys import claim
 from spotfield._elements.masks import read_mask
-from spotfield._elements.records import Record
-from spotfield._elements.results import annotating, store
+from spotfield._elements.records import Record, Result
+from spotfield._elements.results import annotating, lookup, store
 from spotfield._settings import logger
 
 # The normalised vectors are dense, and must fit in memory.
@@ -75,7 +76,8 @@ def local_maxima(
     --------
     >>> sf.pp.local_maxima(sdata, gene_threshold=0.027, total_threshold=0.04)
     """
-    add_maxima(
+    before = lookup(sdata, key_added)
+    after = add_maxima(
         sdata,
         {key_added: find_field(sdata, density_key)},
         key_added,
@@ -89,6 +91,11 @@ def local_maxima(
         n_neighbors=n_neighbors,
         rng=rng,
     )
+    # The very same maxima keep their normalisation and clusters, and so the maps made from them stay valid.
+    if before is not None and before.table_key == after.table_key and before.record.stages:
+        same = before.record.fingerprint == after.record.fingerprint and before.table.shape == after.table.shape
+        if same:
+            sdata[after.table_key] = before.table
 
 
 def add_maxima(
@@ -105,12 +112,15 @@ def add_maxima(
     min_neighbor_density: float | None = None,
     n_neighbors: int = 100,
     rng: int | np.random.Generator = 0,
-) -> None:
+) -> Result:
     """Add circles for each of several fields with one kernel, under their keys in `fields`, and one table for all."""
     check_choice("sampling", sampling, ("maxima", "random"))
     check_positive(n_vectors=n_vectors, min_neighbor_density=min_neighbor_density, n_neighbors=n_neighbors)
     if size < 3 or size % 2 != 1:
         raise ValueError(f"`size` must be an odd number of at least 3, not {size!r}.")
+    for name, value in (("gene_threshold", gene_threshold), ("total_threshold", total_threshold)):
+        if value is not None and not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+            raise ValueError(f"`{name}` must be a number of at least 0, not {value!r}.")
     first = next(iter(fields.values()))
     points = [name for field in fields.values() for name in field.points]
     claim(sdata, [*fields, f"{key}_table"], "pp.local_maxima", points)
@@ -153,7 +163,7 @@ def add_maxima(
         inputs={field.key: field.fingerprint for field in fields.values()},
         fields=[field.to_dict() for field in fields.values()],
     )
-    store(sdata, key, record, annotating(table, regions, "maximum"), circles, content=table.obsm["spatial"])
+    return store(sdata, key, record, annotating(table, regions, "maximum"), circles, content=table.obsm["spatial"])
 
 
 def _sample(sdata: SpatialData, field: Field, params: dict[str, Any], n_samples: int) -> tuple:

@@ -26,6 +26,11 @@ _PAPER_BANDWIDTH = 2.5
 # The paper's 0.15 is in python-louvain's convention of the time, the inverse of everyone else's.
 _PAPER_RESOLUTION = 1 / 0.15
 _LARGEST_FIELD_ADDED = 4e9
+_MAKERS = {
+    "density": "pp.density",
+    **dict.fromkeys(("cell_types", "cell_types_score", "cell_types_table"), "tl.map_cell_types"),
+    **dict.fromkeys(("domains", "domains_table"), "tl.domains"),
+}
 
 
 def ssam(
@@ -97,13 +102,15 @@ def ssam(
     check_positive(radius=radius, step=step, n_domains=n_domains)
     if samples is not None and (points_key is not None or not isinstance(samples, Mapping) or not samples):
         raise ValueError("Pass `samples` as {name: points_key} with at least one entry, and no `points_key` beside it.")
+    if groupby is not None and signatures is None:
+        raise ValueError("`groupby` names a column of `signatures`. Pass those too, or leave it out.")
     paper, seed = flavor == "paper", as_seed(rng)
     prefix = f"{key_added.removesuffix('_')}_" if key_added else ""
     parts = {prefix: points_key} if samples is None else {f"{prefix}{name}_": key for name, key in samples.items()}
     options: dict[str, Any] = {"ndim": ndim, "microns_per_unit": microns_per_unit, "genes": genes}
     slides = {name: Slide(sdata, key, **options) for name, key in parts.items()}
     for name, slide in slides.items():
-        for output, maker in (("cell_types", "tl.map_cell_types"), ("domains", "tl.domains")):
+        for output, maker in _MAKERS.items():
             claim(sdata, [name + output], maker, slide.keys)
 
     with transaction(sdata), holding_tiles():
@@ -118,6 +125,8 @@ def ssam(
             if (size := field_bytes(len(one.genes), field.grid)) > _LARGEST_FIELD_ADDED:
                 call = f"sf.pp.vector_field(sdata, key_added='{name}vector_field')"
                 logger.info(f"tl.ssam: the vector field would be {size / 1e9:,.0f} GB; `{call}` adds it lazily")
+                if field.vector_field is not None:  # an earlier, smaller one, which `write` would compute
+                    del sdata[field.vector_field]
             elif field.vector_field is None:
                 fields[name] = add_vector_field(sdata, field, f"{name}vector_field")
 

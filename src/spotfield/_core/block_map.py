@@ -1,0 +1,186 @@
+"""The likelihood map of one block of pixels.
+
+A type's log-likelihood at a pixel is the kernel-weighted sum of its log gene frequencies over the molecules nearby.
+That is a blur of one channel a type, so the cost does not depend on the number of genes. Sharpening then lets each
+pixel that holds molecules choose again, from its own genes and its neighbours' choices.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from spotfield._core.beliefs import Layout, Occupied, believe, decide, find_occupied
+from spotfield._core.canvas import Canvas, gaussian_weights
+from spotfield._core.channels import channel_offsets, deposit, exponentiate, highest, tally
+from spotfield._core.grid import Grid, Window
+from spotfield._core.shards import Molecules, Neighborhood
+
+
+class _Round(NamedTuple):
+    width: float  # of the blur of the last beliefs, in bandwidths
+    cubed: bool
+    damping: float
+
+
+# These were fitted on simulated tissues of several makes, panels and packings. Widths are in bandwidths.
+_ROUNDS = (_Round(1.5, False, 1.7), _Round(1.05, True, 1.7), _Round(0.75, True, 2.2))
+_FIRST_POWER, _OWN_POWER, _FLOOR = 0.6, 1.2, 1e-3
+_LAST_WIDTH, _LAST_WEIGHT = 0.34, 3.0
+_CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.4
+# A molecule counts for its crowding to the power of minus a damping, or deep cells would swallow faint neighbours.
+_EVIDENCE_DAMPING, _LEAST_CROWDING = 0.6, 0.13
+# The log-odds that a label is right, from its lead over the runner-up and, if sharpened, its wide kernel's support.
+_ONE_PASS_ODDS, _SHARP_ODDS = (0.0, 1.3), (0.0, 0.41, 0.18)
+
+_CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
+_REACH = 2.6
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bandwidth: float  # in pixels
+    n_types: int
+    n_channels: int  # channels past `n_types` are types that the reference lacks
+    sharpen: bool
+    crowding: float  # these three are molecules a pixel
+    least_tissue: float
+    surely_tissue: float
+
+    @property
+    def factor(self) -> int:
+        """Pixels along the side of a cell."""
+        return max(round(self.bandwidth), 1)
+
+    @property
+    def halo(self) -> int:
+        """How far, in cells, molecules are read beyond a block. What lies further changes next to nothing."""
+        return int(np.ceil((6.0 if self.sharpen else 3.5) * self.bandwidth / self.factor))
+
+    @property
+    def margin(self) -> int:
+        """Cells around a block: the halo, and empty ones for the blurs to read."""
+        return self.halo + len(_kernel(_ROUNDS[0].width * self.bandwidth, self.factor).flat) // 2 + 1
+
+
+class _Kernel(NamedTuple):
+    flat: np.ndarray  # in cells
+    deep: np.ndarray  # in planes
+
+
+@cache
+def _kernel(sigma: float, factor: int) -> _Kernel:
+    # Binning into cells and reading between them blur a little already.
+    blurred = factor**2 / 12 + (factor**2 / 6 if factor > 1 else 0)
+    flat = gaussian_weights(float(np.sqrt(max(sigma**2 - blurred, 0))) / factor, _REACH)
+    return _Kernel(flat, gaussian_weights(sigma, _REACH))
+
+
+def kernel_size(sigma: float, ndim: int) -> float:
+    """The effective number of pixels under a kernel."""
+    return float((4 * np.pi * sigma**2) ** (ndim / 2))
+
+
+class BlockMapper:
+    """Labels one block after another, in the same buffers. Blocks start and end on the edges of cells."""
+
+    def __init__(self, grid: Grid, recipe: Recipe, table: np.ndarray) -> None:
+        self.grid, self.recipe, self.table = grid, recipe, table
+        self.offsets = channel_offsets(recipe.n_channels)
+        self.pixels, self.cells = Canvas(grid), Canvas(grid, recipe.factor)
+
+    def _blur(self, source: np.ndarray, target: np.ndarray, width: float) -> np.ndarray:
+        kernel = _kernel(width * self.recipe.bandwidth, self.recipe.factor)
+        self.cells.blur(source, target, kernel.flat, self.recipe.margin - self.recipe.halo - 1, kernel.deep)
+        return target.reshape(-1, target.shape[-1])
+
+    def _density(self, in_cell: np.ndarray, name: str, width: float) -> np.ndarray:
+        """Molecules a pixel."""
+        density = self._blur(in_cell, self.cells.layer(name), width).reshape(self.grid.planes, -1)
+        inside = np.ones(1, np.float32)
+        if self.grid.ndim == 3:
+            # Near the section's faces part of the kernel lies outside it.
+            deep = _kernel(width * self.recipe.bandwidth, self.recipe.factor).deep
+            inside = np.convolve(np.ones(len(density), np.float32), deep)[len(deep) // 2 :][: len(density)]
+        return (density / (inside[:, None] * self.recipe.factor**2)).ravel()
+
+    def _damped(self, crowding: np.ndarray, damping: float) -> np.ndarray:
+        relative = np.abs(crowding) * np.float32(1 / self.recipe.crowding) + np.float32(_LEAST_CROWDING)
+        return np.exp(np.log(relative) * np.float32(-damping))
+
+    def label(self, near: Neighborhood, block: Window) -> tuple[np.ndarray, np.ndarray, Molecules]:
+        """Labels from 1 and their probabilities, as (z, y, x), and the molecules that were read."""
+        recipe, cells, n_lanes = self.recipe, self.cells, len(self.offsets)
+        molecules = near.gather(self.grid.box(block.grown(recipe.halo * recipe.factor)))
+        labels = np.zeros((self.grid.planes, *block.shape), np.uint16)
+        found = np.zeros((3, *labels.shape), np.float32)
+        if not len(molecules):
+            return labels, found[0], molecules
+        self.pixels.move(block.grown(recipe.margin * recipe.factor))
+        cells.move(Window(*(edge // recipe.factor for edge in self.pixels.window)))
+        layout, places = Layout.of(cells.shape, recipe.factor), cells.pixels(molecules.coords)
+        in_cell = cells.layer("molecules", clear=True)
+        tally(in_cell.ravel(), places, molecules.counts)
+        crowding = self._density(in_cell, "crowding", _CROWDING_WIDTH)
+        density = self._density(in_cell, "tissue", TISSUE_WIDTH)
+
+        damping, evidence = self._damped(crowding, _EVIDENCE_DAMPING), cells.layer("wide", n_lanes, clear=True)
+        weights = molecules.counts * damping.take(places, mode="clip")
+        deposit(evidence.reshape(-1, n_lanes), places, molecules.genes, weights, self.table)
+        wide = self._blur(evidence, evidence, 1)
+        to_nats, tops = kernel_size(recipe.bandwidth, self.grid.ndim) / recipe.factor**2, highest(wide, self.offsets)
+        tissue = np.maximum(density / recipe.surely_tissue, tops * (to_nats / _CONVINCING) / damping)
+        tissue = np.minimum(tissue, np.minimum(density, 2 * crowding) / recipe.least_tissue)
+
+        place = (tissue, layout, recipe.margin * recipe.factor, self.offsets)
+        if recipe.sharpen:
+            wide /= exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)[:, None]
+            first = in_cell.ravel() * self._damped(crowding, _ROUNDS[0].damping)
+            around, beliefs, occupied = self._sharpened(molecules, wide, first, crowding, layout)
+            decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, labels, found)
+            least = np.float32(1e-6 * recipe.crowding)
+            lead, support = np.log((found[0] + least) / (np.maximum(found[1], 0) + least)), found[2]
+            support = np.log((support + np.float32(1e-3)) / (np.float32(1.001) - support))
+            log_odds = _SHARP_ODDS[0] + _SHARP_ODDS[1] * lead + _SHARP_ODDS[2] * support
+        else:
+            decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)
+            lead = np.minimum(found[0] - found[1], np.float32(1e6)) * np.float32(to_nats)
+            log_odds = _ONE_PASS_ODDS[0] + _ONE_PASS_ODDS[1] * np.log(lead + np.float32(1))
+        if recipe.n_channels > recipe.n_types:
+            labels[labels > recipe.n_types] = 0
+        return labels, _probability(log_odds) * (labels > 0), molecules
+
+    def _stencil(self) -> np.ndarray:
+        """The weights of a pixel's own, side and corner beliefs, against the blurred beliefs of a cell."""
+        sigma = _LAST_WIDTH * self.recipe.bandwidth
+        height = _LAST_WEIGHT * self.recipe.factor**2 / (2 * np.pi * max(sigma, 0.4) ** 2) / max(sigma, 1) ** 2
+        return (height * np.exp(-np.arange(3) / (2 * sigma**2))).astype(np.float32)
+
+    def _sharpened(
+        self, molecules: Molecules, support: np.ndarray, first: np.ndarray, crowding: np.ndarray, layout: Layout
+    ) -> tuple[np.ndarray, np.ndarray, Occupied]:
+        """The occupied pixels' beliefs, and those around them. The cells start with `first` times their `support`."""
+        recipe, n_lanes = self.recipe, len(self.offsets)
+        places, in_pixel = self.pixels.pixels(molecules.coords), self.pixels.layer("molecules", clear=True).ravel()
+        tally(in_pixel, places, molecules.counts)
+        occupied = find_occupied(in_pixel, crowding, layout)
+        own, beliefs = (self.pixels.rows(name, len(occupied.molecules), n_lanes) for name in ("own", "beliefs"))
+        deposit(own, occupied.numbers.take(places, mode="clip"), molecules.genes, molecules.counts, self.table)
+        exponentiate(own, highest(own, self.offsets), self.offsets, _OWN_POWER)
+
+        pooled = self.cells.layer("pooled", n_lanes)
+        np.multiply(support, first[:, None], out=pooled.reshape(-1, n_lanes))
+        floor = _FLOOR * recipe.crowding * recipe.factor**2
+        for step in _ROUNDS:
+            around = self._blur(pooled, self.cells.layer("around", n_lanes), step.width)
+            pooled = self.cells.layer("pooled", n_lanes, clear=True)
+            sigma = step.width * recipe.bandwidth
+            own_share = recipe.factor**2 * (2 * np.pi * sigma**2) ** (-self.grid.ndim / 2)
+            weights = occupied.molecules * self._damped(occupied.crowding, step.damping)
+            believe(beliefs, own, weights, occupied, around, layout.width, own_share, floor, step.cubed, pooled)
+        return around, beliefs, occupied
+
+
+def _probability(log_odds: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-log_odds))
