@@ -280,3 +280,17 @@ def test_bad_options_change_nothing(tissue, options, message):
     with pytest.raises(ValueError, match=message):
         sf.tl.sparcle(sdata, **options)
     assert len(list(sdata.gen_elements())) == 2
+
+
+def test_separate_clouds_on_whole_pixels_settle():
+    rng = np.random.default_rng(0)
+    middles = np.indices((8, 8)).reshape(2, -1).T * 30 + 15
+    cell = np.repeat(np.arange(len(middles)), 60)
+    rows = pd.DataFrame(np.rint(rng.normal(middles[cell], 3)), columns=["x", "y"]).assign(gene=(cell % 4).astype(str))
+    labels = np.kron(np.arange(64).reshape(8, 8).T + 1, np.pad(np.ones((7, 7), int), (12, 11)))
+    sdata = SpatialData(
+        points={"p": PointsModel.parse(rows, feature_key="gene")},
+        labels={"cells": Labels2DModel.parse(labels, dims=("y", "x"))},
+    )
+    sf.tl.sparcle(sdata, microns_per_unit=0.5)
+    assert (sdata["sparcle_transcripts"].compute()["sparcle_cell"].astype(float) == cell + 1).mean() > 0.98

@@ -34,12 +34,14 @@ def distrust(model: Posterior) -> float:
     segments and types, and much that looks like cells has no segment.
     """
     points, cells = model.points, model.cells
+    # Whole-cell segments say themselves where cells end.
+    partial = np.interp(model.shapes.priors.outline_weight, (0.6, 0.9), (1, 0))
     unsegmented = np.zeros(len(model.total), np.float32)
     add_up(model.missed.point, model.missed.rate, unsegmented)
     if model.block.found.any():
         add_up(cells.point, cells.rate * np.repeat(model.block.found, np.diff(cells.starts)), unsegmented)
     share = (points.weight * unsegmented / model.total).sum(dtype=float) / max(points.weight.sum(dtype=float), 1)
-    no_rim = np.interp(model.shapes.sharpness, _SHARPNESS, (1, 0))
+    no_rim = partial * np.interp(model.shapes.sharpness, _SHARPNESS, (1, 0))
     return float(no_rim * np.interp(model.shapes.misfit, _MISFIT, (0, 1)) * np.interp(share, _UNSEGMENTED, (0, 1)))
 
 

@@ -1,6 +1,7 @@
 """What the cells of a block have in common: their sizes, and how their density falls off towards the rim."""
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from spotfield._core.bodies import AREA, N_STEPS, RAW_XX, RAW_YY, STEPS_PER_RADIUS, TOTAL, TYPE, ZZ, Bodies, Priors
 from spotfield._core.hulls import spreads_of
@@ -9,7 +10,7 @@ _RADII = np.arange(N_STEPS) / STEPS_PER_RADIUS
 _FIRST_PROFILE = 1 / (1 + np.exp((_RADII - 1) / 0.12)) + 0.02 * np.exp(-2 * np.maximum(_RADII - 1, 0))
 _FIRST_RADIUS = 6.0
 # Segments that cover this little of their cells tell little of the shape; those that cover this much tell it all.
-_NUCLEUS_TO_WHOLE_CELL = 0.28, 0.6
+_NUCLEUS_TO_WHOLE_CELL = 0.58, 0.78
 # Strengths of the priors, in molecules.
 _FIRST_SPREAD_STRENGTH, _SEGMENT_PULL, _PROPOSAL_PULL = 15.0, 6.0, 0.5
 
@@ -50,7 +51,7 @@ class Morphology:
         """The density at 0.75 radii over that at 1.25: about 7 for a Gaussian, and more for cells with a rim."""
         return float(self.profile[7:9].mean() / self.profile[12:14].mean())
 
-    def learn_sizes(self, cells: Bodies, missed: Bodies) -> None:
+    def learn_sizes(self, cells: Bodies, missed: Bodies, *, first: bool) -> None:
         """Regress the cells' sizes and elongations on their segments'. What that leaves sets the prior's strength."""
         segmented = len(cells) > len(missed) / 10
         state = cells.state if segmented else missed.state[missed.alive]
@@ -80,16 +81,23 @@ class Morphology:
         # As a complex number, elongation has a length from 0 to 1 and twice the angle of the long axis.
         elongation, hint = (xx - yy + 2j * xy) / trace, (own_xx - own_yy + 2j * own_xy) / (own_xx + own_yy)
         expected = hint * np.clip(mean((elongation * hint.conj()).real) / (mean(np.abs(hint) ** 2) + 1e-4), 0, 2)
-        expected /= np.maximum(1, np.abs(expected) / 0.75)
-        strength = float(np.clip(1.8 / (mean(np.abs(elongation - expected) ** 2) + 1e-9), 8, 80))
+        # Molecules shared with neighbours make the fitted ellipses rounder than the cells.
+        expected *= 1.15
+        expected /= np.maximum(1, np.abs(expected) / 0.8)
+        strength = float(np.clip(2.2 / (mean(np.abs(elongation - expected) ** 2) + 1e-9), 8, 110))
         spreads = (
             np.exp(predicted)[:, None] / 2 * np.column_stack([1 + expected.real, expected.imag, 1 - expected.real])
         )
         spreads = np.column_stack([spreads, np.full(len(spreads), self._height)])
-        covered = mean(np.minimum(np.pi * self._segment_radii**2 / state[:, AREA], 1))
-        outline_weight = float(np.interp(covered, _NUCLEUS_TO_WHOLE_CELL, (0, 1)))
-        margin = mean(np.sqrt(state[:, AREA] / np.pi) - self._segment_radii)
-        self.priors = Priors(spreads, strength, _SEGMENT_PULL, self.priors.density, outline_weight, self.radius, margin)
+        self.priors = self.priors._replace(spreads=spreads, spread_strength=strength)
+        if first:
+            # These set the axis of the profile, which could not settle on an axis that moves.
+            covered = mean(np.minimum(np.pi * self._segment_radii**2 / state[:, AREA], 1))
+            self.priors = self.priors._replace(
+                outline_weight=float(np.interp(covered, _NUCLEUS_TO_WHOLE_CELL, (0, 1))),
+                radius=self.radius,
+                margin=mean(np.sqrt(state[:, AREA] / np.pi) - self._segment_radii),
+            )
 
     def learn_profile(self, histogram: np.ndarray) -> None:
         """From the molecules seen and expected at each step, as `Bodies.refit` gives them. It never rises outward."""
@@ -97,4 +105,5 @@ class Morphology:
         # Segments hide much of a cell's middle, so that is taken to be flat.
         middle = _RADII <= 0.55
         seen[middle], expected[middle] = seen[middle].sum(), expected[middle].sum()
-        self.profile = np.minimum.accumulate((seen + 2 * _FIRST_PROFILE) / (expected + 2))
+        ratios = (seen + 2 * _FIRST_PROFILE) / (expected + 2)
+        self.profile = isotonic_regression(ratios, weights=expected + 2, increasing=False).x

@@ -23,7 +23,7 @@ _RETYPE_AFTER = (2, 4)
 # After these iterations, proposed cells that are less likely than this are dropped.
 _WEED_AFTER = {1: 0.25, 3: 0.55, 5: 0.7}
 _VOTE_AFTER = (4, 7)
-_NEAREST_CELLS = 4  # for each 10 µm of thickness
+_NEAREST_CELLS = 5  # for each 10 µm of thickness
 _WHOLE_CELL_EXCLUSION = 8.0
 _FIRST_BACKGROUND = 0.01
 
@@ -121,7 +121,7 @@ class Posterior:
         for iteration in range(N_ITERATIONS):
             shared = self.points, self.total, self.exposure, self.mixture, shapes.profile
             histogram = cells.refit(*shared, shapes.priors) + missed.refit(*shared, shapes.usual(len(missed)))
-            shapes.learn_sizes(cells, missed)
+            shapes.learn_sizes(cells, missed, first=not iteration)
             if iteration:
                 shapes.learn_profile(histogram)
                 self._learn_background(self.background / np.maximum(self.total, self.background))

@@ -5,7 +5,6 @@ by block: one set of types, another seed for each block, and the blocks' coordin
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numba
 import numpy as np
@@ -13,8 +12,6 @@ from scipy.spatial import cKDTree
 
 from spotfield._core.polygons import ring_holds
 from spotfield._core.tissue_layout import Layout, draw_layout
-
-Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 
 _SHEET_THICKNESS = 10.0
 # Cells of one type differ: a cell's gene frequencies are Dirichlet around its type's, with this concentration.
@@ -51,10 +48,15 @@ class Tissue:
 
 
 def draw_types(
-    *, n_genes: int = 100, n_types: int = 12, n_layers: int = 4, rare_share: float = 0.003, rng: Seed = 0
+    *,
+    n_genes: int = 100,
+    n_types: int = 12,
+    n_layers: int = 4,
+    rare_share: float = 0.003,
+    rng: int | np.random.Generator = 0,
 ) -> CellTypes:
     """Draw cell types in families of about three that share most of their markers."""
-    rng = np.random.default_rng(rng)
+    random = np.random.default_rng(rng)
     has_rare = n_types > 2 and rare_share > 0
     n_common = n_types - has_rare
     n_families = -(-n_common // 3) if n_common > 3 else n_common
@@ -62,26 +64,26 @@ def draw_types(
 
     def effects(n: int, marker_share: float, noise: float) -> np.ndarray:
         # Every row has the same number of markers, so that no two types are alike by chance.
-        is_marker = rng.permuted(np.tile(np.arange(n_genes) < max(2, marker_share * n_genes), (n, 1)), axis=1)
-        return is_marker * rng.normal(1.2, 0.3, (n, n_genes)) + rng.normal(0, noise, (n, n_genes))
+        is_marker = random.permuted(np.tile(np.arange(n_genes) < max(2, marker_share * n_genes), (n, 1)), axis=1)
+        return is_marker * random.normal(1.2, 0.3, (n, n_genes)) + random.normal(0, noise, (n, n_genes))
 
     own = effects(n_types, 0.03, 0.2)
-    frequencies = np.exp(rng.normal(0, 1, n_genes) + effects(n_families + 1, 0.1, 0.4)[family] + own)
+    frequencies = np.exp(random.normal(0, 1, n_genes) + effects(n_families + 1, 0.1, 0.4)[family] + own)
 
     # A third of the common types occur in every layer; the others mostly in one.
     home = np.arange(n_common) % n_layers == np.arange(n_layers)[:, None]
     shares = np.where(np.arange(n_common) < n_common - n_common // 3, np.where(home, 1.0, 0.03), 0.3)
-    shares = shares * rng.lognormal(0, 0.5, n_common)
+    shares = shares * random.lognormal(0, 0.5, n_common)
     shares /= shares.sum(axis=1, keepdims=True)
     if has_rare:
         shares = np.column_stack([shares * (1 - rare_share), np.full(n_layers, rare_share)])
     return CellTypes(
         frequencies=frequencies / frequencies.sum(axis=1, keepdims=True),
         layer_shares=shares,
-        depth=rng.lognormal(0, 0.35, n_types),
-        radius=rng.uniform(4.5, 7.5, n_types),
-        elongation=rng.uniform(1.1, 2.2, n_types),
-        spread=rng.lognormal(-0.2, 0.35, n_genes),
+        depth=random.lognormal(0, 0.35, n_types),
+        radius=random.uniform(4.5, 7.5, n_types),
+        elongation=random.uniform(1.1, 2.2, n_types),
+        spread=random.lognormal(-0.2, 0.35, n_genes),
     )
 
 
@@ -94,22 +96,24 @@ def draw_tissue(
     thickness: float | None = None,
     background: float = 0.08,
     leak: float = 0.1,
-    rng: Seed = 0,
+    rng: int | np.random.Generator = 0,
 ) -> Tissue:
     """Draw cells and molecules between the origin and `size`.
 
     With a `thickness` the tissue is 3D: a stack of sheets about 10 µm thick, each with cells of its own that reach
     from its bottom to its top. Layers and holes go through all sheets.
     """
-    rng = np.random.default_rng(rng)
+    random = np.random.default_rng(rng)
     n_sheets = 1 if thickness is None else max(1, round(thickness / _SHEET_THICKNESS))
-    layout = draw_layout(types.layer_shares, types.radius, types.elongation, size, packing, n_sheets, rng)
+    layout = draw_layout(types.layer_shares, types.radius, types.elongation, size, packing, n_sheets, random)
     n_cells = len(layout.cell_type)
     n_molecules = round(density * size[0] * size[1])
 
     weight = _fan_areas(layout.outlines, layout.centers).sum(axis=1) * types.depth[layout.cell_type]
-    weight *= rng.lognormal(0, 0.3, n_cells)
-    counts = rng.multinomial(round(n_molecules * (1 - background)), weight / weight.sum()) if n_cells else np.zeros(0)
+    weight *= random.lognormal(0, 0.3, n_cells)
+    counts = (
+        random.multinomial(round(n_molecules * (1 - background)), weight / weight.sum()) if n_cells else np.zeros(0)
+    )
     counts = counts.astype(np.int64)
     n_made = int(counts.sum())
 
@@ -125,28 +129,28 @@ def draw_tissue(
         np.cumsum(_fan_areas(layout.outlines, layout.centers), axis=1),
         leak,
         np.array(size, float),
-        rng,
+        random,
         places,
         gene,
     )
     # Background is debris of the whole tissue, so it has the tissue's gene frequencies.
     overall = (np.bincount(layout.cell_type, counts, len(types.depth)) + 1e-9) @ types.frequencies
-    gene[n_made:] = rng.choice(len(overall), n_molecules - n_made, p=overall / overall.sum())
-    places[n_made:] = rng.random((n_molecules - n_made, 2)) * size
+    gene[n_made:] = random.choice(len(overall), n_molecules - n_made, p=overall / overall.sum())
+    places[n_made:] = random.random((n_molecules - n_made, 2)) * size
     true_cell = np.zeros(n_molecules, np.int32)
     true_cell[:n_made] = np.repeat(np.arange(1, n_cells + 1, dtype=np.int32), counts)
     sheet = np.append(
-        np.repeat(layout.sheet, counts), rng.integers(n_sheets, size=n_molecules - n_made, dtype=np.int16)
+        np.repeat(layout.sheet, counts), random.integers(n_sheets, size=n_molecules - n_made, dtype=np.int16)
     )
     cell_at, nucleus_at = _look_up(layout, places, sheet, true_cell)
 
     centers = layout.centers
     if thickness is not None:
         height = thickness / n_sheets
-        z = (sheet + rng.random(n_molecules, np.float32)) * np.float32(height)
+        z = (sheet + random.random(n_molecules, np.float32)) * np.float32(height)
         places = np.column_stack([places, z])
         centers = np.column_stack([centers, (layout.sheet + 0.5) * height])
-    order = rng.permutation(n_molecules)
+    order = random.permutation(n_molecules)
     return Tissue(
         coordinates=places.take(order, axis=0),
         gene=gene[order],
@@ -179,7 +183,7 @@ def _express(
     fans: np.ndarray,
     leak: float,
     size: np.ndarray,
-    rng: np.random.Generator,
+    random: np.random.Generator,
     places: np.ndarray,
     gene: np.ndarray,
 ) -> None:
@@ -188,21 +192,21 @@ def _express(
         frequencies = cumulative[cell_type[cell]]
         for drawn in range(counts[cell]):
             # A Pólya urn: repeat one of the cell's earlier molecules, or draw from the type.
-            earlier = int(rng.random() * (drawn + _CELL_CONCENTRATION))
+            earlier = int(random.random() * (drawn + _CELL_CONCENTRATION))
             if earlier < drawn:
                 gene[row] = gene[row - drawn + earlier]
             else:
-                gene[row] = _draw(frequencies, rng.random())
-            edge = _draw(fans[cell], rng.random())
-            along = rng.random()
-            outward = rng.random() ** (0.5 / spread[gene[row]])
-            drift = _LEAK_DISTANCE * np.sqrt(rng.standard_exponential()) if rng.random() < leak else 0.0
+                gene[row] = _draw(frequencies, random.random())
+            edge = _draw(fans[cell], random.random())
+            along = random.random()
+            outward = random.random() ** (0.5 / spread[gene[row]])
+            drift = _LEAK_DISTANCE * np.sqrt(random.standard_exponential()) if random.random() < leak else 0.0
             for axis in range(2):
                 rim = (1 - along) * outlines[cell, edge, axis]
                 rim += along * outlines[cell, (edge + 1) % outlines.shape[1], axis]
                 place = centers[cell, axis] + outward * (rim - centers[cell, axis])
                 if drift > 0:
-                    place += drift * rng.standard_normal()
+                    place += drift * random.standard_normal()
                 places[row, axis] = size[axis] - abs(size[axis] - abs(place))  # reflected at the border
             row += 1
 

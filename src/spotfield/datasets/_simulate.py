@@ -10,7 +10,7 @@ from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel, TableModel
 
-from spotfield._core.tissue import Seed, draw_tissue, draw_types
+from spotfield._core.tissue import draw_tissue, draw_types
 from spotfield._core.tissue_layout import PACKINGS
 
 _ROWS_PER_PARTITION = 2_000_000
@@ -31,7 +31,7 @@ def simulate(
     background: float = 0.08,
     leak: float = 0.1,
     rare_share: float = 0.003,
-    rng: Seed = 0,
+    rng: int | np.random.Generator | None = 0,
 ) -> SpatialData:
     """Simulate a layered tissue in which the origin of every molecule is known.
 
