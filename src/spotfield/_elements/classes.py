@@ -11,6 +11,7 @@ from spotfield._elements.frame import shared_system
 from spotfield._elements.maps import ClassMap, label_dtype, read_class_map
 from spotfield._elements.rasters import computed
 from spotfield._elements.records import results
+from spotfield._elements.results import lookup
 
 _LONGEST_LOOKUP = 2**22
 # Converting takes eight bytes a pixel, and a user's map may be one chunk.
@@ -35,12 +36,12 @@ def read_classes(class_map: ClassMap, names: Sequence[str], column: str = "cell_
     labels = np.array([0, *(label for label, _ in named)])
     numbers = np.array([0, *(number_of[name] for _, name in named)], label_dtype(len(names)))
     if labels[-1] < _LONGEST_LOOKUP:
-        lookup = np.zeros(labels[-1] + 2, numbers.dtype)
-        lookup[labels] = numbers
+        by_label = np.zeros(labels[-1] + 2, numbers.dtype)
+        by_label[labels] = numbers
 
     def convert(block: np.ndarray) -> np.ndarray:
         if labels[-1] < _LONGEST_LOOKUP:
-            return lookup.take(block.astype(np.intp), mode="clip")
+            return by_label.take(block.astype(np.intp), mode="clip")
         nearest = np.searchsorted(labels, block).clip(max=len(labels) - 1)
         return numbers[nearest] * (labels[nearest] == block)
 
@@ -67,10 +68,11 @@ def provenance(*class_maps: ClassMap) -> dict[str, str]:
 
 
 def domains_of(sdata: SpatialData, labels_key: str, domains_key: str | None) -> ClassMap | None:
-    """The domains that a user named; else those found on this map, or called ``domains``; else none."""
+    """The domains that a user named; else those found on this map, or this slide's ``domains``; else none."""
     if domains_key is None:
         found = [one for one in results(sdata) if one.record.step == "tl.domains" and one.key in sdata.labels]
         own = [one.key for one in found if one.current(one.record.params["labels_key"]) == labels_key]
-        usual = [one.key for one in found if one.key == "domains"]
+        source = lookup(sdata, labels_key)
+        usual = [one.key for one in found if one.key == "domains" and one.points == (source.points if source else [])]
         domains_key = next(iter(sorted(own, key=lambda key: key != "domains") or usual), None)
     return None if domains_key is None else read_class_map(sdata, domains_key, "domain")

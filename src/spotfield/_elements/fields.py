@@ -1,15 +1,21 @@
 """The grid and kernel that `pp.density` fixes for the later steps."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 from spatialdata import SpatialData
 
+from spotfield._core import kde
 from spotfield._core.checks import listed
 from spotfield._core.grid import Grid
 from spotfield._core.tiles import Tiles
+from spotfield._elements.frame import Frame, matrices, shared_system
+from spotfield._elements.keys import owners
 from spotfield._elements.points import Slide
-from spotfield._elements.records import Result, notes, results, write_note
+from spotfield._elements.records import Result, fingerprint_of, notes, results, write_note
+from spotfield._elements.stamps import Stamp, stamp_of, vector_field_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,28 @@ class Field:
     molecules: str  # their fingerprint
     fingerprint: str
 
+    @classmethod
+    def define(cls, slide: Slide, bandwidth: float, pixel_size: float, key: str, vector_field: str | None) -> "Field":
+        """The field of a slide's molecules."""
+        tiles = slide.tiles()
+        grid = Grid.covering(tiles.low, tiles.high, pixel_size, margin=kde.REACH * bandwidth)
+        return cls(
+            key=key,
+            vector_field=vector_field,
+            points=slide.keys,
+            microns_per_unit=slide.units.as_argument,
+            genes=slide.genes,
+            bandwidth=float(bandwidth),
+            grid=grid,
+            frame=slide.frame.to_dict(),
+            molecules=tiles.fingerprint,
+            fingerprint=fingerprint_of(tiles.fingerprint, float(bandwidth), asdict(grid)),
+        )
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.grid.pixel_size, self.bandwidth, self.fingerprint)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -44,7 +72,18 @@ class Field:
         return {"grid": asdict(self.grid), "frame": self.frame}
 
     def slide(self, sdata: SpatialData) -> Slide:
-        return Slide(sdata, self.points, ndim=self.grid.ndim, microns_per_unit=self.microns_per_unit, genes=self.genes)
+        options: dict[str, Any] = {"ndim": self.grid.ndim, "genes": self.genes}
+        slide = Slide(sdata, self.points, microns_per_unit=self.microns_per_unit, **options)
+        # A scale that was left out is 1, whatever a later step was given.
+        if self.microns_per_unit is None and slide.units.scale != (1, 1, 1):
+            return Slide(sdata, self.points, microns_per_unit=(1, 1, 1), **options)
+        return slide
+
+    def frame_now(self, sdata: SpatialData) -> Frame | None:
+        """The µm space under the points' present transformations. It reads no molecule."""
+        with suppress(ValueError):
+            return self.slide(sdata).frame
+        return None
 
     def open(self, sdata: SpatialData) -> tuple[Slide, Tiles]:
         """The molecules, checked to be the ones that the field was made from."""
@@ -73,19 +112,48 @@ def fields_of(result: Result) -> list[Field]:
 
 def known_fields(sdata: SpatialData) -> dict[str, Field]:
     """Every field of the object, by its density's key."""
-    copies = {field.key: field for result in results(sdata) for field in fields_of(result)}
-    return copies | {key: Field.from_dict(stored) for key, stored in notes(sdata, "fields").items()}
+    copies = [field for result in results(sdata) for field in fields_of(result)]
+    fields = {}
+    # Attrs and tables can be older or newer than the image, as each is written on its own.
+    for field in [*copies, *map(Field.from_dict, notes(sdata, "fields").values())]:
+        if stamp_of(sdata, field.key) in (None, field.stamp):
+            image = vector_field_of(sdata, field.key, field.vector_field)
+            absent = field.vector_field not in sdata.images
+            fields[field.key] = replace(field, vector_field=image or (field.vector_field if absent else None))
+    return fields
 
 
 def find_field(sdata: SpatialData, density_key: str) -> Field:
     """The field of a density image, or an error that says what to run."""
     fields = known_fields(sdata)
-    if density_key not in fields:
-        choose = f", or name one of {listed(list(fields))} in `density_key`" if fields else ""
+    if (field := fields.get(density_key) or recovered_field(sdata, density_key)) is not None:
+        return field
+    if stamp_of(sdata, density_key) is not None:
         raise ValueError(
-            f"The object has no field {density_key!r}. Run `pp.density` or `pp.vector_field` first{choose}."
+            f"The options of {density_key!r} were in the object's attrs, which `concatenate` and `write_element` "
+            "leave behind. Run `pp.density` again."
         )
-    return fields[density_key]
+    others = [key for key in sdata.images if stamp_of(sdata, key)]
+    choose = f", or name one of {listed(others)} in `density_key`" if others else ""
+    raise ValueError(f"The object has no field {density_key!r}. Run `pp.density` or `pp.vector_field` first{choose}.")
+
+
+def recovered_field(sdata: SpatialData, key: str) -> Field | None:
+    """The field of a density whose note is lost, if it is that of all genes of one points element."""
+    if (stamp := stamp_of(sdata, key)) is None:
+        return None
+    ndim, of_image, ours = sdata.images[key].ndim - 1, matrices(sdata.images[key]), owners(sdata)
+    for name, points in sdata.points.items():
+        if name in ours or (system := shared_system(of_image, matrices(points))) is None:
+            continue
+        with suppress(ValueError):
+            pixels_per_unit = np.diag(np.linalg.solve(of_image[system], matrices(points)[system]))[:ndim]
+            scale = [float(f"{value:.12g}") for value in pixels_per_unit * stamp.pixel_size]
+            slide = Slide(sdata, name, ndim=ndim, microns_per_unit=scale)
+            field = Field.define(slide, stamp.bandwidth, stamp.pixel_size, key, vector_field_of(sdata, key, None))
+            if field.stamp == stamp:
+                return field
+    return None
 
 
 def record_field(sdata: SpatialData, field: Field) -> None:

@@ -8,9 +8,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.checks import listed
 from spotfield._elements.records import notes, results
-
-#: The channel of a density image, by which we know it after `concatenate` has emptied the attrs.
-DENSITY_CHANNEL = "molecules per pixel"
+from spotfield._elements.stamps import stamp_of, vector_field_of
 
 _OUR_POINT_COLUMNS = {"sparcle_status", "cell_type_score"}
 
@@ -28,26 +26,30 @@ def element_names(sdata: SpatialData) -> list[str]:
 def owners(sdata: SpatialData) -> dict[str, Owner]:
     """For each element that we made, the step and the points that it came from."""
     found = {}
-    for name, image in sdata.images.items():
-        if "c" in image.coords and image.coords["c"].values.tolist() == [DENSITY_CHANNEL]:
-            found[name] = Owner("pp.density", [])
+    fields: dict[str, tuple[str | None, list[str]]] = {name: (None, []) for name in sdata.images}
     for result in results(sdata):
         for name in [result.table_key, *map(result.current, result.record.elements)]:
             found[name] = Owner(result.record.step, result.points)
         for field in result.record.fields:
-            for name in filter(None, (field["key"], field["vector_field"])):
-                found[result.current(name)] = Owner("pp.density", [result.current(key) for key in field["points"]])
-    for key, field in notes(sdata, "fields").items():
-        for name in filter(None, (key, field["vector_field"])):
-            found[name] = Owner("pp.density", field["points"])
-    for name, note in notes(sdata, "elements").items():
-        found[name] = Owner(note["step"], note["points"])
+            image = field["vector_field"] and result.current(field["vector_field"])
+            fields[result.current(field["key"])] = image, [result.current(key) for key in field["points"]]
+    fields |= {key: (field["vector_field"], field["points"]) for key, field in notes(sdata, "fields").items()}
+    # A note outlives its element, whose name the user may have taken since.
+    for key, (image, points) in fields.items():
+        for name in filter(None, (stamp_of(sdata, key) and key, vector_field_of(sdata, key, image))):
+            found[name] = Owner("pp.density", points)
+    for name, element in sdata.points.items():
+        note = notes(sdata, "elements").get(name)
+        if "cell_type_score" in element.columns and name not in found and (note or "labelled_transcripts" in name):
+            found[name] = Owner("tl.label_transcripts", note["points"] if note else [])
     return found
 
 
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"(?!__)[\w.-]+", name) or name in (".", ".."):
-        raise ValueError(f"{name!r} cannot name an element. Use letters, digits, '_', '-' and '.' in `key_added`.")
+        raise ValueError(
+            f"{name!r} cannot name an element. Use letters, digits, '_', '-' and '.' in `key_added` and sample names."
+        )
 
 
 def claim(sdata: SpatialData, names: Iterable[str], step: str, points: Sequence[str]) -> None:
@@ -67,7 +69,8 @@ def claim(sdata: SpatialData, names: Iterable[str], step: str, points: Sequence[
         if points and set(owner.points) != set(points) and any(key in sdata.points for key in owner.points):
             raise ValueError(
                 f"{existing!r} holds the result for the points {listed(owner.points)}. Give the result for "
-                f"{listed(list(points))} its own name with `key_added`, or use `tl.ssam(samples=...)`."
+                f"{listed(list(points))} its own name with `key_added`. For one model of several samples, use "
+                "`tl.ssam(samples=..., key_added=...)`."
             )
 
 

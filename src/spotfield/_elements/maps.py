@@ -1,6 +1,7 @@
 """Class maps: labels whose values are cell types or domains, with a table that names them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from xarray import DataArray
 from spotfield._core.checks import check_positive, listed
 from spotfield._core.colors import distinct_colors
 from spotfield._core.grid import Grid, Raster
+from spotfield._elements.fields import fields_of
 from spotfield._elements.frame import Frame, matrices, shared_system
 from spotfield._elements.rasters import as_image, as_labels, computed, finest
 from spotfield._elements.records import Record, Result, results
@@ -96,21 +98,49 @@ class ClassMap:
         return Raster(self.grid, computed(self.array.data))
 
 
-def placed(element: Any, key: str, geometry: Mapping[str, Any]) -> tuple[Grid, Frame]:
+def placed(element: Any, key: str, geometry: Mapping[str, Any], of_points: Frame | None = None) -> tuple[Grid, Frame]:
     """Where a raster of ours lies now, after any crop, new transformation or renamed coordinate system."""
     grid, made_in = Grid.from_dict(geometry["grid"]), Frame.from_dict(geometry["frame"])
     shape = finest(element).shape[-grid.ndim :]
     if shape != grid.shape:
         now = matrices(element)
         # `concatenate` adds a suffix to the names of coordinate systems.
-        pairs = [(old, new) for old in made_in.to_systems for new in now if new == old or new.startswith(f"{old}-")]
-        old, new = pairs[0] if pairs else (next(iter(made_in.to_systems)), next(iter(now)))
-        to_microns = np.linalg.solve(made_in.to_systems[old], now[new])
+        pairs = [
+            (matrix, now[new])
+            for frame in filter(None, (made_in, of_points))
+            for old, matrix in frame.to_systems.items()
+            for new in now
+            if f"{new}-".startswith(f"{old}-")
+        ]
+        pairs.append((next(iter(made_in.to_systems.values())), next(iter(now.values()))))
+        readings = [np.linalg.solve(*pair) for pair in pairs]
+        to_microns = next((one for one in readings if _is_crop(one, shape, grid)), readings[0])
         linear = to_microns[: grid.ndim, : grid.ndim]
         if not np.allclose(linear, np.eye(grid.ndim) * linear[0, 0], atol=1e-6) or linear[0, 0] <= 0:
             raise ValueError(f"{key!r} has been resampled since it was made. Run the step that made it again.")
         grid = Grid(tuple(to_microns[: grid.ndim, 3].tolist()), float(linear[0, 0]), shape)
     return grid, Frame.of(element, grid.matrix)
+
+
+def _is_crop(to_microns: np.ndarray, shape: tuple[int, ...], whole: Grid) -> bool:
+    to_whole, ndim = np.linalg.solve(whole.matrix, to_microns), whole.ndim
+    corner = to_whole[:ndim, 3][::-1]
+    # A query may misplace its crop by one pixel.
+    inside = (corner > -1.5).all() and (corner + shape < np.add(whole.shape, 1.5)).all()
+    return bool(inside) and np.allclose(to_whole[:ndim, :ndim], np.eye(ndim), atol=1e-6)
+
+
+def _on_its_points(sdata: SpatialData, key: str, result: Result, *, follow: bool) -> tuple[Grid, Frame]:
+    """A map's place. With `follow`, points that have had new transformations since take an untouched map along."""
+    field = next((one for one in fields_of(result) if one.points == result.points), None)
+    of_points = field and field.frame_now(sdata)
+    grid, frame = placed(sdata.labels[key], key, result.record.geometry, of_points)
+    untouched = frame.resembles(Frame.from_dict(result.record.geometry["frame"]), grid.ndim)
+    if follow and field and of_points and untouched and not frame.resembles(of_points, grid.ndim):
+        # New coordinates, as `spatialdata.transform` gives, leave the molecules where they were.
+        with suppress(ValueError):
+            frame = field.open(sdata)[0].frame
+    return grid, frame
 
 
 def _foreign_grid(element: Any, pixel_size: float | None) -> Grid:
@@ -123,7 +153,8 @@ def _foreign_grid(element: Any, pixel_size: float | None) -> Grid:
 
 
 def _table_of(sdata: SpatialData, key: str, column: str) -> AnnData | None:
-    for name in sorted(sdata.tables, key=lambda name: name != f"{key}_table"):
+    own = f"{key}_table" if (result := lookup(sdata, key)) is None else result.table_key
+    for name in sorted(sdata.tables, key=lambda name: name != own):
         table = sdata.tables[name]
         regions = np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", []))
         if (key in regions or name == f"{key}_table") and {"label", column} <= set(table.obs):
@@ -149,7 +180,7 @@ def read_class_map(
         frame = Frame.of(element, grid.matrix)
     else:
         check_fresh(sdata, result, strict=strict)
-        grid, frame = placed(element, key, result.record.geometry)
+        grid, frame = _on_its_points(sdata, key, result, follow=strict)
         if (score_key := result.current(f"{result.record.key}_score")) in sdata.images:
             score = finest(sdata.images[score_key])[0]
     names = dict(zip(table.obs["label"].astype(int).tolist(), map(str, table.obs[column]), strict=True))

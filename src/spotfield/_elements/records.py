@@ -125,6 +125,13 @@ class Result:
     def points(self) -> list[str]:
         return [self.current(name) for name in self.record.points]
 
+    def repeats(self, stage: str, params: Mapping[str, Any], content: Any = None) -> bool:
+        """Whether `amend` would record a stage just as it stands, so that the stages after it still hold."""
+        stages = self.record.stages
+        earlier = [stages[name]["fingerprint"] for name in STAGES[: STAGES.index(stage)] if name in stages]
+        fingerprint = fingerprint_of([self.record.fingerprint, *earlier][-1], stage, dict(params), content)
+        return stage in stages and stages[stage]["fingerprint"] == fingerprint
+
     def amend(self, stage: str, params: Mapping[str, Any], model: Mapping[str, Any], content: Any = None) -> None:
         """Record a later step on this table, and forget the stages after it.
 
@@ -141,9 +148,9 @@ class Result:
 
 
 def results(sdata: SpatialData) -> Iterator[Result]:
-    """Every result of ours that has a table."""
+    """Every result of ours that has a table. A copy under another name is the user's own."""
     for name, table in sdata.tables.items():
-        if (record := Record.of(table)) is not None:
+        if (record := Record.of(table)) is not None and f"{name}-".startswith(f"{record.table}-"):
             yield Result(name, table, record)
 
 

@@ -12,6 +12,7 @@ from spatialdata.models import TableModel
 from spotfield._core.checks import listed
 from spotfield._elements.keys import claim
 from spotfield._elements.records import Record, Result, fingerprint_of, notes, results, write_note
+from spotfield._elements.stamps import stamp_of
 from spotfield._settings import logger
 
 _KINDS = ("images", "labels", "points", "shapes", "tables")
@@ -46,21 +47,32 @@ def annotating(table: AnnData, region: str | Sequence[str], instance_key: str) -
 def store(
     sdata: SpatialData, key: str, record: Record, table: AnnData, elements: Mapping[str, Any], content: Any = None
 ) -> Result:
-    """Add `elements` and the table ``{key}_table``, all or nothing.
+    """Add `elements` and the table ``{key}_table``, all or nothing, in place of an earlier result under `key`.
 
     `content` is whatever decides the outcome besides the record's parameters and inputs.
     """
     record.key, record.table, record.elements = key, f"{key}_table", list(elements)
     record.fingerprint = fingerprint_of(record.step, record.params, record.inputs, content)
-    claim(sdata, [*elements, record.table], record.step, record.points)
+    replaced = _replaced(sdata, key, record)
+    claim(sdata, [*elements, record.table, *replaced], record.step, record.points)
     table.uns["spotfield"] = record.to_uns()
     with transaction(sdata):
-        # The old table would be checked against the new elements.
-        sdata.tables.pop(record.table, None)
+        for name in replaced:
+            del sdata[name]
         for name, element in {**elements, record.table: table}.items():
             sdata[name] = element
     logger.info(f"{record.step}: added {listed([*elements, record.table])}")
     return Result(record.table, table, record)
+
+
+def _replaced(sdata: SpatialData, key: str, record: Record) -> list[str]:
+    """What an earlier run left under other names, as after `concatenate`; and its table, which fits nothing now."""
+    old = lookup(sdata, key)
+    if old is None or old.key != key or old.record.step != record.step:
+        return []
+    read = {*record.points, *record.inputs, *record.params.get("cells_key", ())}
+    names = [name for name in map(old.current, old.record.elements) if name not in {*record.elements, *read}]
+    return [old.table_key, *(name for name in names if name in sdata)]
 
 
 def store_alone(sdata: SpatialData, key: str, record: Record, element: Any) -> None:
@@ -82,14 +94,19 @@ def _outdated(sdata: SpatialData, result: Result) -> tuple[Result, str] | None:
     """The earliest result in a chain whose input has been replaced, and that input."""
     for name, used in result.record.inputs.items():
         key = result.current(name)
-        if key in notes(sdata, "fields"):
-            if notes(sdata, "fields")[key]["fingerprint"] != used:
+        stamp, note = stamp_of(sdata, key), notes(sdata, "fields").get(key)
+        if stamp is not None:
+            if stamp.fingerprint != used:
                 return result, key
         elif (source := lookup(sdata, key)) is not None and source.table_key != result.table_key:
-            if used not in (source.record.fingerprint, *(one["fingerprint"] for one in source.record.stages.values())):
+            # Curation supersedes the clusters, but neither the vectors nor their normalisation.
+            normalized = source.record.stages.get("normalize", {}).get("fingerprint")
+            if used not in (source.record.fingerprint, normalized, source.record.latest):
                 return result, key
             if (earlier := _outdated(sdata, source)) is not None:
                 return earlier
+        elif note is not None and note["fingerprint"] != used:
+            return result, key
     return None
 
 

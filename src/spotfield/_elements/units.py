@@ -51,9 +51,12 @@ class Units:
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
-    fields = [*notes(sdata, "fields").values(), *(field for one in results(sdata) for field in one.record.fields)]
-    stated = (field["microns_per_unit"] for field in fields if set(keys) <= set(field["points"]))
-    return next(filter(None, stated), None)
+    uses = [(field["points"], field["microns_per_unit"]) for field in notes(sdata, "fields").values()]
+    for result in results(sdata):
+        for field in result.record.fields:
+            uses.append(([result.current(key) for key in field["points"]], field["microns_per_unit"]))
+        uses.append((result.points, result.record.params.get("microns_per_unit")))
+    return next((scale for points, scale in uses if scale and set(keys) <= set(points)), None)
 
 
 def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] | None, ndim: int) -> Units:

@@ -14,10 +14,11 @@ from spotfield._core.domains import DomainOptions, find_domains, renumber
 from spotfield._core.edits import Edits, Merges, Name, as_names
 from spotfield._elements.classes import class_names, provenance, read_classes, spacing
 from spotfield._elements.domain_maps import as_found, store_domains
+from spotfield._elements.fields import fields_of
 from spotfield._elements.keys import claim
 from spotfield._elements.maps import label_dtype, read_class_map
 from spotfield._elements.records import Record, fingerprint_of, results
-from spotfield._elements.results import find, transaction
+from spotfield._elements.results import find, lookup, transaction
 from spotfield._settings import logger
 
 _STEP = "tl.domains"
@@ -96,6 +97,7 @@ def domains(
     points = [one.result.points if one.result else [] for one in maps]
     for class_map, key, own_points in zip(maps, keys, points, strict=True):
         claim(sdata, [key, f"{key}_table"], _STEP, own_points)
+        _check_same_slide(sdata, key, class_map.key)
         sizes = spacing(class_map)
         if np.prod(np.multiply(class_map.grid.shape, sizes) / np.maximum(sizes, options.step)) > _MAX_BINS:
             raise ValueError(
@@ -118,7 +120,8 @@ def domains(
         for class_map, key, own_points, labels, counts in zip(maps, keys, points, painted, pixels, strict=True):
             params = {"labels_key": class_map.key, **asdict(options), "rng": seed}
             model = {"found_pixels": counts, "found_in": fingerprint_of(keys, pixels)}
-            record = Record(_STEP, params, points=own_points, inputs=provenance(*maps), model=model)
+            fields = [field.to_dict() for field in fields_of(class_map.result)] if class_map.result else []
+            record = Record(_STEP, params, points=own_points, inputs=provenance(*maps), model=model, fields=fields)
             store_domains(sdata, key, record, labels, class_map, names=names, types=types, pixels=counts)
 
 
@@ -176,11 +179,28 @@ def curate_domains(
             class_map = read_class_map(sdata, result.key, "domain")
             params = {**result.record.params, "labels_key": result.current(result.record.params["labels_key"])}
             inputs = {result.current(key): used for key, used in result.record.inputs.items()}
-            record = replace(result.record, params=params, points=result.points, inputs=inputs)
+            fields = [field.to_dict() for field in fields_of(result)]
+            record = replace(result.record, params=params, points=result.points, inputs=inputs, fields=fields)
             labels = renumber(as_found(class_map, record.model), numbers)
             record.model["curated_names"] = np.array([name or "" for name in edited])
             pixels, types = members @ record.model["found_pixels"], list(result.table.var_names)
             store_domains(sdata, result.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
+
+
+def _check_same_slide(sdata: SpatialData, key: str, labels_key: str) -> None:
+    """A user's own maps have no points by which to tell one sample from another."""
+
+    def origin(name: str) -> str:
+        result = lookup(sdata, name)
+        derived = result is not None and result.record.step in (_STEP, "tl.filter_map")
+        return origin(result.current(result.record.params["labels_key"])) if result and derived else name
+
+    old = lookup(sdata, key)
+    if old is not None and not old.points and origin(key) in sdata.labels and origin(key) != origin(labels_key):
+        raise ValueError(
+            f"{key!r} holds the domains of {origin(key)!r}. Give those of {labels_key!r} their own name with "
+            "`key_added`, or list both maps in `labels_key`."
+        )
 
 
 def _options(

@@ -92,6 +92,8 @@ def filter_map(
     source, grid, sizes = class_map.result, class_map.grid, np.array(spacing(class_map))
     points = source.points if source else []
     claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, points)
+    if key == labels_key or (source and key in map(source.current, source.record.inputs)):
+        raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
     if min_score is not None and class_map.score is None:
         raise ValueError(f"{labels_key!r} has no score image, so `min_score` cannot apply. Leave it out.")
     density: Any = _density(sdata, class_map, density_key) if min_density or min_local_density else None

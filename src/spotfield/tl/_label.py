@@ -86,6 +86,8 @@ def label_transcripts(
     # The maps are reached through their transformations, so the points' units do not matter.
     slide = Slide(sdata, points_key, ndim=max(one.grid.ndim for one in maps.values()), microns_per_unit=1)
     claim(sdata, [key_added], "tl.label_transcripts", slide.keys)
+    if key_added in slide.keys:
+        raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
     first = slide.points[slide.keys[0]]
     to_maps = {column: one.frame.to_microns(first, slide.keys[0], one.grid.ndim) for column, one in maps.items()}
     added = {"cell_type": "category", _SCORE: np.float32} | dict.fromkeys(maps, "category")

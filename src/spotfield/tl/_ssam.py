@@ -9,8 +9,9 @@ from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.bandwidth import choose_bandwidth
-from spotfield._core.checks import as_seed, check_choice, check_positive
+from spotfield._core.checks import as_seed, check_choice, check_positive, listed
 from spotfield._core.lazy_field import field_bytes
+from spotfield._core.tiles import Tiles
 from spotfield._elements.keys import claim
 from spotfield._elements.points import Slide, holding_tiles
 from spotfield._elements.results import transaction
@@ -26,6 +27,8 @@ _PAPER_BANDWIDTH = 2.5
 # The paper's 0.15 is in python-louvain's convention of the time, the inverse of everyone else's.
 _PAPER_RESOLUTION = 1 / 0.15
 _LARGEST_FIELD_ADDED = 4e9
+# A gene is off a sample's panel if it has no molecule there and the other samples promise this many.
+_SURELY_SEEN = 20
 _MAKERS = {
     "density": "pp.density",
     **dict.fromkeys(("cell_types", "cell_types_score", "cell_types_table"), "tl.map_cell_types"),
@@ -72,6 +75,7 @@ def ssam(
     samples
         ``{name: points_key}`` for several samples. They share one kernel, normalisation, set of signatures and set of
         domains. Their elements are ``{name}_cell_types`` and so on, and one ``maxima_table`` holds all their maxima.
+        If their gene panels differ, the genes that all have are used.
     points_key, bandwidth, pixel_size, ndim, microns_per_unit, genes
         As in :func:`~spotfield.pp.density`.
     mask_key
@@ -115,6 +119,9 @@ def ssam(
 
     with transaction(sdata), holding_tiles():
         tiles = [slide.tiles() for slide in slides.values()]
+        if (shared := _shared_panel(tiles)) is not None:
+            slides = {name: Slide(sdata, key, **{**options, "genes": shared}) for name, key in parts.items()}
+            tiles = [slide.tiles() for slide in slides.values()]
         if bandwidth is None:
             chosen = round(float(np.median([choose_bandwidth(one) for one in tiles])), 1)
             bandwidth = _PAPER_BANDWIDTH if paper else max(chosen, pixel_size / 2)
@@ -155,3 +162,20 @@ def ssam(
         domain_keys = [f"{name}domains" for name in fields]
         options = {"flavor": flavor, "radius": radius, "step": step, "n_domains": n_domains, "rng": seed}
         domains(sdata, labels_key=list(maps), key_added=domain_keys, **options)
+
+
+def _shared_panel(samples: list[Tiles]) -> list[str] | None:
+    """The genes of all samples, if their panels differ. Taken as zeros, the rest would split each type by sample."""
+    totals = pd.DataFrame([dict(zip(one.genes, one.gene_totals, strict=True)) for one in samples])
+    depths = totals.sum(axis=1)
+    expected = np.outer(depths, totals.div(depths, axis=0).min())
+    if not (totals.isna().to_numpy() & (expected >= _SURELY_SEEN)).any():
+        return None
+    shared = totals.notna().all()
+    if not shared.any():
+        raise ValueError("The samples share no gene. Spell the genes alike, or analyse each with its own `key_added`.")
+    logger.warning(
+        f"tl.ssam: the samples have different gene panels. Using the {shared.sum():,} genes that all have, "
+        f"and leaving out {listed(list(totals.columns[~shared]))}"
+    )
+    return list(totals.columns[shared])
