@@ -6,8 +6,8 @@ from spotfield._core.tiles import Tiles
 
 
 def choose_bandwidth(tiles: Tiles) -> float:
-    """Wider where molecules are sparser, in µm: 2.2 at one molecule a µm², and about 4.5 for in situ sequencing."""
-    bandwidth = 2.2 * tiles.crowding() ** -0.25
+    """Wider where molecules are sparser, in µm: 2.5 at one molecule a µm², and about 4.5 for in situ sequencing."""
+    bandwidth = 2.5 * tiles.crowding() ** -0.25
     if tiles.ndim == 3:
         # A ball holds only its share of the molecules in a column through the section.
         thickness = tiles.high[2] - tiles.low[2]

@@ -25,14 +25,14 @@ class _Round(NamedTuple):
 
 
 # These were fitted on simulated tissues of several makes, panels and packings. Widths are in bandwidths.
-_ROUNDS = (_Round(1.5, False, 1.7), _Round(1.05, True, 1.7), _Round(0.75, True, 2.2))
-_FIRST_POWER, _OWN_POWER, _FLOOR = 0.6, 1.2, 1e-3
-_LAST_WIDTH, _LAST_WEIGHT = 0.34, 3.0
-_CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.4
+_ROUNDS = (_Round(1.42, False, 1.55), _Round(0.85, True, 2.3), _Round(0.8, True, 2.15))
+_FIRST_POWER, _OWN_POWER, _FLOOR = 0.6, 1.3, 1.3e-3
+_FIRST_WIDTH, _LAST_WIDTH, _LAST_WEIGHT = 0.92, 0.28, 12.0
+_CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.25
 # A molecule counts for its crowding to the power of minus a damping, or deep cells would swallow faint neighbours.
-_EVIDENCE_DAMPING, _LEAST_CROWDING = 0.6, 0.13
+_ONE_PASS_DAMPING, _FIRST_DAMPING, _LEAST_CROWDING = 0.6, 0.42, 0.17
 # The log-odds that a label is right, from its lead over the runner-up and, if sharpened, its wide kernel's support.
-_ONE_PASS_ODDS, _SHARP_ODDS = (0.0, 1.3), (0.0, 0.41, 0.18)
+_ONE_PASS_ODDS, _SHARP_ODDS = (-0.83, 1.65), (-0.3, 0.5, 0.33)
 
 _CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
 _REACH = 2.6
@@ -51,12 +51,12 @@ class Recipe:
     @property
     def factor(self) -> int:
         """Pixels along the side of a cell."""
-        return max(round(self.bandwidth), 1)
+        return max(int(0.85 * self.bandwidth + 0.3), 1)
 
     @property
     def halo(self) -> int:
         """How far, in cells, molecules are read beyond a block. What lies further changes next to nothing."""
-        return int(np.ceil((6.0 if self.sharpen else 3.5) * self.bandwidth / self.factor))
+        return int(np.ceil((5.2 if self.sharpen else 3.2) * self.bandwidth / self.factor))
 
     @property
     def margin(self) -> int:
@@ -125,11 +125,16 @@ class BlockMapper:
         crowding = self._density(in_cell, "crowding", _CROWDING_WIDTH)
         density = self._density(in_cell, "tissue", TISSUE_WIDTH)
 
-        damping, evidence = self._damped(crowding, _EVIDENCE_DAMPING), cells.layer("wide", n_lanes, clear=True)
+        damping = self._damped(crowding, _FIRST_DAMPING if recipe.sharpen else _ONE_PASS_DAMPING)
+        evidence = cells.layer("wide", n_lanes, clear=True)
         weights = molecules.counts * damping.take(places, mode="clip")
         deposit(evidence.reshape(-1, n_lanes), places, molecules.genes, weights, self.table)
-        wide = self._blur(evidence, evidence, 1)
-        to_nats, tops = kernel_size(recipe.bandwidth, self.grid.ndim) / recipe.factor**2, highest(wide, self.offsets)
+        width = _FIRST_WIDTH if recipe.sharpen else 1
+        wide = self._blur(evidence, evidence, width)
+        to_nats, tops = (
+            kernel_size(width * recipe.bandwidth, self.grid.ndim) / recipe.factor**2,
+            highest(wide, self.offsets),
+        )
         tissue = np.maximum(density / recipe.surely_tissue, tops * (to_nats / _CONVINCING) / damping)
         tissue = np.minimum(tissue, np.minimum(density, 2 * crowding) / recipe.least_tissue)
 
@@ -141,7 +146,7 @@ class BlockMapper:
             decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, labels, found)
             least = np.float32(1e-6 * recipe.crowding)
             lead, support = np.log((found[0] + least) / (np.maximum(found[1], 0) + least)), found[2]
-            support = np.log((support + np.float32(1e-3)) / (np.float32(1.001) - support))
+            support = np.log(np.maximum(support / (np.float32(1.001) - support), 1))
             log_odds = _SHARP_ODDS[0] + _SHARP_ODDS[1] * lead + _SHARP_ODDS[2] * support
         else:
             decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)

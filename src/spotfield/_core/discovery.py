@@ -17,7 +17,7 @@ _MOST_VECTORS = 40_000
 _MOST_SPLITS = 3
 _VECTORS_A_SPLIT = 2_000
 # The more the cells of one type differ, the more two types must.
-_BITS_A_DISPERSION = 0.3
+_BITS_A_DISPERSION = 1.0
 _DIMENSIONS = 48
 _LEAST_MOLECULES = 100
 

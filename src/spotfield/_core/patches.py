@@ -24,7 +24,7 @@ _PER_SHARD = SHARD_MICRONS // SIDE
 
 # A pixel is as wide as the kernel, and binning has already blurred a little. The kernel is wider than the map's, so
 # that it spans a cell rather than its nucleus.
-_PIXEL_BANDWIDTHS = 1.3
+_PIXEL_BANDWIDTHS = 1.15
 _WEIGHTS = gaussian_weights(0.92, 2.5)
 _GAP = len(_WEIGHTS) // 2
 _PIXELS_A_STRIP = 16_384
@@ -187,8 +187,11 @@ class Patches:
             _count_pairs(starts, *columns, self.canvas.shape[2], by_type, pairs, shared)
         sizes = by_type.sum(axis=1, keepdims=True)
         expected = (pairs[:, None] * by_type * (by_type - 1) / np.maximum(sizes * (sizes - 1), 1)).sum(axis=0)
-        common = expected >= 50
-        return float(np.median(shared[common] / expected[common]) - 1) if common.any() else 0.0
+        if expected.sum() < 500:
+            return 0.0
+        # The median by pairs, which speaks for the abundant genes, the only ones that dispersion matters to.
+        ratios = shared / np.maximum(expected, 1e-9)
+        return float(np.quantile(ratios, 0.5, weights=expected, method="inverted_cdf") - 1)
 
     def contacts(self, labels: np.ndarray, n_types: int) -> np.ndarray:
         """How often each two labels lie two pixels apart."""

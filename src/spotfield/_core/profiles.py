@@ -15,9 +15,9 @@ STRAY_SHARE = 0.15
 
 # A gene's ratio has a gamma prior of this shape around 1, so a rare gene needs more than a molecule or two to count.
 _PRIOR = np.float32(2.0)
-# Mixed pixels alone give about this much dispersion. Beyond it a measure shows only part of what there is, since
-# labels follow the noise and some pairs span two cells.
-_USUAL_DISPERSION, _UNDERCOUNT = 0.05, 4.0
+# Mixed pixels alone give about this much dispersion. Beyond it labels follow the noise more and more, so what is
+# measured grows only like the root of what there is.
+_USUAL_DISPERSION, _UNDERCOUNT = 0.05, 70.0
 _CELL_AREA = 100.0  # µm²
 
 
@@ -67,7 +67,7 @@ class Learner:
         """
         patches = self._unweighted
         self.dispersion = patches.dispersion(labels)
-        dispersion = _UNDERCOUNT * (self.dispersion - _USUAL_DISPERSION)
+        dispersion = _UNDERCOUNT * max(self.dispersion - _USUAL_DISPERSION, 0) ** 2
         if dispersion <= 0:
             return
         in_a_cell = np.median(self.crowding[::7]) * patches.pixels_a_square_micron * _CELL_AREA

@@ -11,7 +11,7 @@ _ROUNDS = 3
 _SAME_PLATFORM = 0.25
 # A cluster is a missing type if it is this many bits a molecule from the reference; this many times as far as the
 # types that the reference has, since another platform is some way from all; and further than cells of one type vary.
-_UNKNOWN_BITS, _UNKNOWN_FACTOR, _BITS_A_DISPERSION = 0.04, 15.0, 0.45
+_UNKNOWN_BITS, _UNKNOWN_FACTOR, _BITS_A_DISPERSION = 0.04, 15.0, 1.0
 _MOST_PROBES = 12
 
 
