@@ -159,7 +159,8 @@ def interfaces():
         molecules.to_parquet(f"{folder}/molecules.parquet")
         signatures.to_csv(f"{folder}/signatures.csv")
         script = (
-            f"import spotfield as sf; sdata = sf.io.read_transcripts('{folder}/molecules.parquet'); sf.pp.density(sdata); "
+            f"import spotfield as sf; sdata = sf.io.read_transcripts('{folder}/molecules.parquet'); "
+            "sf.pp.density(sdata); "
             f"sf.tl.map_cell_types(sdata, signatures=sf.io.read_signatures('{folder}/signatures.csv'))"
         )
         for state in "compiling", "compiled":

@@ -1,6 +1,6 @@
 """Time sainsc's guided map on two threads: python run_sainsc.py input.npz labels.npy
 
-The input holds `x`, `y`, `gene`, `profiles` (types by genes) and `log`. The output is each molecule's type, -1 for none.
+The input holds `x`, `y`, `gene`, `profiles` (types by genes) and `log`. The output is each molecule's type or -1.
 """
 
 import json

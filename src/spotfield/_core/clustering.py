@@ -62,6 +62,10 @@ def cluster_vectors(
         # Neighbourhoods that span most of a small data set would join everything.
         graph = shared_neighbor_graph(sample, min(n_neighbors, max(3, len(sample) // 3)))
         found = communities(graph, method=method, resolution=resolution, rng=rng)
+        # On a few vectors a high resolution leaves nothing but clusters too small to keep.
+        while resolution > 1 and np.mean(np.bincount(found)[found] < min_cluster_size) > 0.5:
+            resolution /= 2
+            found = communities(graph, method=method, resolution=resolution, rng=rng)
     else:
         found = _density_clusters(sample, method, radius, min_samples)
     if subcluster:

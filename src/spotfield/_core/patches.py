@@ -57,7 +57,13 @@ def _cut(near: Neighborhood, squares: np.ndarray, floor: float, size: float, sid
         corner = (column * SIDE, row * SIDE, floor)[: molecules.coords.shape[1]]
         canvas = Canvas(Grid(corner, size, (planes, side, side)[-len(corner) :]))
         canvas.move(Window(0, side, 0, side))
-        pieces.append((canvas.pixels(molecules.coords), molecules.genes, molecules.counts))
+        # Copies of one row would vouch for each other, so they become one row with a count.
+        x, y, genes = *molecules.coords.T[:2], molecules.genes
+        firsts = np.flatnonzero(np.append(True, (x[1:] != x[:-1]) | (y[1:] != y[:-1]) | (genes[1:] != genes[:-1])))
+        pixels, counts = canvas.pixels(molecules.coords), molecules.counts
+        if len(firsts) < len(genes):
+            pixels, genes, counts = pixels[firsts], genes[firsts], np.add.reduceat(counts, firsts)
+        pieces.append((pixels, genes, counts))
     return pieces
 
 

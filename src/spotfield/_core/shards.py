@@ -17,7 +17,7 @@ TICKS_PER_MICRON = 4096
 SHARD_MICRONS, _SHARD_BITS = 512, 21
 BIN_MICRONS, _BIN_BITS = 16, 16
 BINS_PER_SIDE = SHARD_MICRONS // BIN_MICRONS
-MAX_EXTENT = 200_000.0
+MAX_EXTENT, MAX_THICKNESS = 200_000.0, 2_000.0
 
 ShardKey = tuple[int, int]  # row, column
 Box = tuple[float, float, float, float]  # min x, min y, max x, max y
@@ -26,11 +26,12 @@ Columns = dict[str, np.ndarray]
 
 def check_extent(low: np.ndarray, high: np.ndarray) -> None:
     """Refuse molecules that span more than any slide does."""
-    if (high - low).max() > MAX_EXTENT or np.abs([low[2:], high[2:]]).max(initial=0) > MAX_EXTENT:
+    too_thick = len(low) == 3 and (high[2] - low[2] > MAX_THICKNESS or abs(low[2]) > MAX_EXTENT)
+    if too_thick or (high - low).max() > MAX_EXTENT:
         spans = ", ".join(f"{axis} {a:,.0f} to {b:,.0f}" for axis, a, b in zip("xyz", low, high, strict=False))
         raise ValueError(
-            f"The molecules span {spans} µm, past the limit of {MAX_EXTENT:,.0f} µm. If the coordinates are not µm, "
-            "pass `microns_per_unit`; otherwise remove the rows that lie off the slide."
+            f"The molecules span {spans} µm, past the limit of {MAX_EXTENT:,.0f} µm ({MAX_THICKNESS:,.0f} in z). "
+            "If the coordinates are not µm, pass `microns_per_unit`; otherwise remove the rows that lie off the slide."
         )
 
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from spotfield._settings import settings
 
 MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
+MAX_SHARDS = 8_000  # more than a glass slide
 _MANY_ROWS = 20_000_000
 
 
@@ -133,6 +134,15 @@ class Tiles:
     def ndim(self) -> int:
         return len(self.low)
 
+    @property
+    def n_molecules(self) -> int:
+        """Without the strays."""
+        return round(sum(bins.sum(dtype=np.float64) for bins in self.bin_counts.values()))
+
+    def without_molecules(self) -> "Tiles":
+        """The summaries alone, so that the molecules' memory can be freed."""
+        return replace(self, _shards={}, _lasting={})
+
     def crowding(self) -> float:
         """Molecules per µm² around the average molecule, which empty space does not dilute."""
         counts = np.concatenate([bins.ravel() for bins in self.bin_counts.values()]).astype(np.float64)
@@ -204,6 +214,11 @@ def tile_rows(
 
     strays = _strays(sizes)
     keys = sorted(sizes.keys() - strays)
+    if len(keys) > MAX_SHARDS:
+        raise ValueError(
+            f"The molecules are spread over {len(keys) * SHARD_MICRONS**2 / 1e6:,.0f} mm², past the limit of "
+            f"{MAX_SHARDS * SHARD_MICRONS**2 / 1e6:,.0f} mm². If the coordinates are not µm, pass `microns_per_unit`."
+        )
 
     def merged(key: ShardKey, splits: list[Delayed]) -> Delayed:
         sources = [index for index, summary in enumerate(summaries) if key in summary.shard_sizes]

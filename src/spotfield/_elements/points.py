@@ -177,7 +177,7 @@ class Slide:
         extent = " × ".join(f"{side:,.0f}" for side in tiles.high - tiles.low)
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in left_out(tiles).items())
         logger.info(
-            f"{listed(self.keys, 3)}: {tiles.gene_totals.sum():,.0f} molecules of {len(tiles.genes):,} genes on "
+            f"{listed(self.keys, 3)}: {tiles.n_molecules:,} molecules of {len(tiles.genes):,} genes on "
             f"{extent} µm" + (f"; left out {dropped}" if dropped else "")
         )
         return tiles

@@ -58,7 +58,7 @@ def normalize(
     table.layers["normalized"] = model.apply(counts)
     if result is None:
         table.uns["spotfield"] = {"model": {"normalization": model.to_dict()}}
-    else:
+    elif not result.repeats("normalize", params := {"method": method, "rng": seed}, table.shape):
         forget_clusters(table)
-        result.amend("normalize", {"method": method, "rng": seed}, {"normalization": model.to_dict()})
+        result.amend("normalize", params, {"normalization": model.to_dict()}, table.shape)
     logger.info(f"pp.normalize: added the layer 'normalized' to {result.table_key if result else table_key!r}")
