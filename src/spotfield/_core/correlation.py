@@ -166,7 +166,7 @@ def _label_window(
 
     def as_pixels(by_block: np.ndarray) -> np.ndarray:
         image = by_block.reshape(*shape, CELL, CELL).swapaxes(2, 3).reshape(grid.planes, *outer.shape)
-        return image[window.within(outer).index]
+        return image[window.within(outer).slices]
 
     return as_pixels(labels).astype(dtype), as_pixels(scores).clip(-1, 1)
 
@@ -189,7 +189,7 @@ def correlation_map(
     """
     model = share(_prepare(normalization, shared, signatures, genes))
     labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
-    options = {"description": "Cell-type map", "bandwidth": bandwidth, "threshold": threshold, "dtype": dtype}
+    options: dict = {"description": "Cell-type map", "bandwidth": bandwidth, "threshold": threshold, "dtype": dtype}
     for window, found in tiles.map_windows(_label_window, grid, model, halo=halo_of(bandwidth, grid) + CELL, **options):
-        labels[window.index], scores[window.index] = found
+        labels[window.slices], scores[window.slices] = found
     return labels, scores

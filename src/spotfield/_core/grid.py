@@ -24,7 +24,7 @@ class Window(NamedTuple):
         return self.bottom - self.top, self.right - self.left
 
     @property
-    def index(self) -> tuple[Any, slice, slice]:
+    def slices(self) -> tuple[Any, slice, slice]:
         """Selects the window from an array whose last axes are y and x."""
         return ..., slice(self.top, self.bottom), slice(self.left, self.right)
 

@@ -129,9 +129,11 @@ def density_window(near: Neighborhood, window: Window, grid: Grid, bandwidth: fl
 def density(tiles: Tiles, grid: Grid, bandwidth: float) -> np.ndarray:
     """The estimate for all molecules together on a whole grid."""
     result = np.zeros(grid.shape, np.float32)
-    options = {"halo": halo_of(bandwidth, grid), "description": "Density", "bandwidth": bandwidth}
-    for window, values in tiles.map_windows(density_window, grid, **options):
-        result[window.index] = values
+    halo = halo_of(bandwidth, grid)
+    for window, values in tiles.map_windows(
+        density_window, grid, halo=halo, description="Density", bandwidth=bandwidth
+    ):
+        result[window.slices] = values
     return result
 
 
@@ -148,5 +150,5 @@ def genes_window(near: Neighborhood | None, window: Window, genes: range, grid: 
     for gene in np.unique(molecules.genes).tolist():
         image = buffer(size)[:size].reshape(grid.planes, *outer.shape)
         _add_stamps(image, outer, molecules.subset(molecules.genes == gene), grid, sigma)
-        result[gene - genes.start] = image[window.within(outer).index]
+        result[gene - genes.start] = image[window.within(outer).slices]
     return result

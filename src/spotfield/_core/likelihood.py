@@ -48,8 +48,8 @@ def _label_window(
     whole, mapper = _on_cells(window, recipe.factor), BlockMapper(grid, recipe, table)
     labels, scores = (np.empty((grid.planes, *whole.shape), one) for one in (dtype, np.float32))
     for block in whole.split(_block_side(grid, recipe)):
-        labels[block.within(whole).index], scores[block.within(whole).index], _ = mapper.label(near, block)
-    return labels[window.within(whole).index], scores[window.within(whole).index]
+        labels[block.within(whole).slices], scores[block.within(whole).slices], _ = mapper.label(near, block)
+    return labels[window.within(whole).slices], scores[window.within(whole).slices]
 
 
 def likelihood_map(
@@ -68,9 +68,9 @@ def likelihood_map(
     labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
     side = _block_side(grid, recipe)
     windows = list(grid.whole.split(max(round(settings.tile_size / side), 1) * side))
-    options = {"description": "Cell-type map", "windows": windows, "recipe": recipe, "dtype": dtype}
+    options: dict = {"description": "Cell-type map", "windows": windows, "recipe": recipe, "dtype": dtype}
     for window, found in tiles.map_windows(_label_window, grid, table, halo=recipe.margin * recipe.factor, **options):
-        labels[window.index], scores[window.index] = found
+        labels[window.slices], scores[window.slices] = found
     return labels, scores
 
 

@@ -36,7 +36,7 @@ def _candidates(
 ) -> tuple[np.ndarray, int]:
     outer = window.grown(size // 2)
     total = density_window(near, outer, grid, bandwidth)
-    inner = window.within(outer).index
+    inner = window.within(outer).slices
     chosen = total > threshold
     n_above = np.count_nonzero(chosen[inner])
     if size > 1:
@@ -52,7 +52,7 @@ def find_pixels(
 
     They come as rows of array indices in raster order, with the number of all pixels above the threshold.
     """
-    options = {"bandwidth": bandwidth, "threshold": threshold, "size": size, "share": share, "seed": seed}
+    options: dict = {"bandwidth": bandwidth, "threshold": threshold, "size": size, "share": share, "seed": seed}
     halo = halo_of(bandwidth, grid) + size
     found = [one for _, one in tiles.map_windows(_candidates, grid, halo=halo, description="Maxima", **options)]
     indices = np.concatenate([indices for indices, _ in found])

@@ -58,7 +58,7 @@ def _cut(near: Neighborhood, squares: np.ndarray, floor: float, size: float, sid
         canvas = Canvas(Grid(corner, size, (planes, side, side)[-len(corner) :]))
         canvas.move(Window(0, side, 0, side))
         # Copies of one row would vouch for each other, so they become one row with a count.
-        x, y, genes = *molecules.coords.T[:2], molecules.genes
+        x, y, genes = molecules.coords[:, 0], molecules.coords[:, 1], molecules.genes
         firsts = np.flatnonzero(np.append(True, (x[1:] != x[:-1]) | (y[1:] != y[:-1]) | (genes[1:] != genes[:-1])))
         pixels, counts = canvas.pixels(molecules.coords), molecules.counts
         if len(firsts) < len(genes):

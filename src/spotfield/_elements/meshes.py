@@ -35,7 +35,7 @@ def map_surfaces(
     wanted = names if groups is None else as_names(groups)
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"There is no {listed(unknown)}. The choices are: {listed(names, 100)}.")
-    classes = read_classes(class_map, names, column).data[window.index]
+    classes = read_classes(class_map, names, column).data[window.slices]
     numbers = np.array([0, *(number * (name in wanted) for number, name in enumerate(names, 1))], classes.dtype)
     sizes = np.array(spacing(class_map)[::-1])
     corner = class_map.grid.origin + sizes * (window.left, window.top, 0)

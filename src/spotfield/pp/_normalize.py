@@ -20,7 +20,7 @@ def normalize(
     """Stabilise the variance of the vectors at the local maxima.
 
     The vectors are first scaled from densities to counts. The fitted model applies to any pixel, which is how the
-    correlation map uses it. Clusters found before are discarded.
+    correlation map uses it. Clusters found before are discarded, unless the model is the same.
 
     Parameters
     ----------

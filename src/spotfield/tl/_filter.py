@@ -181,7 +181,7 @@ def _locally_dense(density: Any, block: Window, reach: np.ndarray, factor: float
     (height, width), margin = density.shape[-2:], int(reach[-2:].max())
     top, bottom, left, right = block.grown(margin)
     outer = Window(max(top, 0), min(bottom, height), max(left, 0), min(right, width))
-    values, inner = computed(density[outer.index]), block.within(outer).index
+    values, inner = computed(density[outer.index]), block.within(outer).slices
     mean = ndimage.uniform_filter(values, 2 * reach + 1, output=float)
     # The tolerance is for a flat density, where the running mean is off by rounding.
     return values[inner] >= factor * mean[inner] - 1e-9

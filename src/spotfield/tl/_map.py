@@ -93,7 +93,7 @@ def map_cell_types(
                 f"{maxima_key!r} has several samples. Choose with `density_key`: {listed([f.key for f in fields])}."
             )
         density_key = fields[0].key
-    options = {
+    options: dict = {
         "method": method,
         "sharpen": sharpen,
         "fit_reference": fit_reference,
