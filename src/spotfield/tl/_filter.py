@@ -102,27 +102,27 @@ def filter_map(
     names = class_names(class_map)
     raster = read_classes(class_map, names)
     classes, score = raster.data, None if class_map.score is None else computed(class_map.score.data)
-    blocks = [block for block in grid.whole.split(_BLOCK) if classes[block.index].any()]
+    blocks = [block for block in grid.whole.split(_BLOCK) if classes[block.slices].any()]
     originals, n_before = classes.copy(), np.count_nonzero(classes)
     with progress_bar(2 * len(blocks), "Filtering the map") as bar:
         for block in blocks:
-            part = classes[block.index]
+            part = classes[block.slices]
             if min_score is not None and score is not None:
-                part *= score[block.index] >= min_score
+                part *= score[block.slices] >= min_score
             if min_density:
-                part *= computed(density[block.index]) >= min_density
+                part *= computed(density[block.slices]) >= min_density
             if min_local_density:
                 part *= _locally_dense(density, block, (local_window / 2 / sizes).astype(int), min_local_density)
             bar.update()
         remove_blobs(classes, int(np.ceil((min_area or 0) / sizes.prod() - 1e-6)))
         fill_holes(classes, int((max_hole_area or 0) / sizes.prod() + 1e-6))
         for block in grid.whole.split(_BLOCK):
-            part = classes[block.index]
+            part = classes[block.slices]
             if inside is not None and len(pixels := np.argwhere(part)):
                 corner = (0, block.top, block.left)[-grid.ndim :]
                 part[tuple(pixels[~inside(grid.centres(pixels + corner))].T)] = 0
             if score is not None:
-                score[block.index][part != originals[block.index]] = 0
+                score[block.slices][part != originals[block.slices]] = 0
             bar.update(block in blocks)
     del originals
     if not classes.any():
@@ -181,7 +181,7 @@ def _locally_dense(density: Any, block: Window, reach: np.ndarray, factor: float
     (height, width), margin = density.shape[-2:], int(reach[-2:].max())
     top, bottom, left, right = block.grown(margin)
     outer = Window(max(top, 0), min(bottom, height), max(left, 0), min(right, width))
-    values, inner = computed(density[outer.index]), block.within(outer).slices
+    values, inner = computed(density[outer.slices]), block.within(outer).slices
     mean = ndimage.uniform_filter(values, 2 * reach + 1, output=float)
     # The tolerance is for a flat density, where the running mean is off by rounding.
     return values[inner] >= factor * mean[inner] - 1e-9
