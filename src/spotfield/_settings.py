@@ -41,7 +41,7 @@ class Settings:
     #: Side, in pixels, of the square that one task computes.
     tile_size: int = 512
     #: Bytes of sorted molecules that one step holds in memory; the rest wait in dask's temporary directory.
-    memory_budget: int = 400_000_000
+    memory_budget: int = 250_000_000
 
     @property
     def verbosity(self) -> int:

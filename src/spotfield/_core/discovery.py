@@ -16,8 +16,8 @@ _VECTORS_A_CLUSTER = 20
 _MOST_VECTORS = 40_000
 _MOST_SPLITS = 3
 _VECTORS_A_SPLIT = 2_000
-# The more the cells of one type differ, the more two types must.
-_BITS_A_DISPERSION = 1.0
+# The more the cells of one type differ, the more two types must: by the square of their dispersion, in bits.
+_MOST_DISPERSION = 0.2
 _DIMENSIONS = 48
 _LEAST_MOLECULES = 100
 
@@ -108,7 +108,7 @@ def discover_types(
 
     learner.weigh_genes(learner.label(learner.estimate(_sums(vectors, labels)))[0])
     weighted = vectors @ sparse.diags(learner.weights)
-    min_bits = max(min_bits, _BITS_A_DISPERSION * max(learner.dispersion, 0) ** 2)
+    min_bits = max(min_bits, min(max(learner.dispersion, 0), _MOST_DISPERSION) ** 2)
     ratios = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 2)
     # Related types that started in one cluster come apart once the others are out of the way.
     for _ in range(_MOST_SPLITS if len(ratios) <= _MOST_CLUSTERS // 2 else 0):

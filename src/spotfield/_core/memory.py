@@ -3,8 +3,11 @@
 import ctypes
 import sys
 
+import pyarrow
+
 
 def release_freed() -> None:
-    """Trim the heap under glibc, which keeps what threads have freed: after sorting a slide, most of a gigabyte."""
+    """Arrow's pool and glibc's heap keep what threads have freed: after reading a slide, most of a gigabyte."""
+    pyarrow.default_memory_pool().release_unused()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
         trim(0)

@@ -27,6 +27,7 @@ _PER_SHARD = SHARD_MICRONS // SIDE
 _PIXEL_BANDWIDTHS = 1.15
 _WEIGHTS = gaussian_weights(0.92, 2.5)
 _GAP = len(_WEIGHTS) // 2
+_ABUNDANT = 0.015
 _PIXELS_A_STRIP = 16_384
 
 
@@ -193,11 +194,12 @@ class Patches:
             _count_pairs(starts, *columns, self.canvas.shape[2], by_type, pairs, shared)
         sizes = by_type.sum(axis=1, keepdims=True)
         expected = (pairs[:, None] * by_type * (by_type - 1) / np.maximum(sizes * (sizes - 1), 1)).sum(axis=0)
-        if expected.sum() < 500:
+        # Dispersion matters only to genes of which a cell has several molecules, and rare genes come in bursts.
+        abundant = by_type.sum(axis=0) >= _ABUNDANT * by_type.sum()
+        if np.count_nonzero(abundant) < 3 or expected[abundant].sum() < 500:
             return 0.0
-        # The median by pairs, which speaks for the abundant genes, the only ones that dispersion matters to.
-        ratios = shared / np.maximum(expected, 1e-9)
-        return float(np.quantile(ratios, 0.5, weights=expected, method="inverted_cdf") - 1)
+        ratios = shared[abundant] / np.maximum(expected[abundant], 1e-9)
+        return float(np.quantile(ratios, 0.5, weights=expected[abundant], method="inverted_cdf") - 1)
 
     def contacts(self, labels: np.ndarray, n_types: int) -> np.ndarray:
         """How often each two labels lie two pixels apart."""
