@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spatialdata import SpatialData
 
 from spotfield._core.checks import listed
-from spotfield._elements.records import notes, results
+from spotfield._elements.records import all_results, notes
 from spotfield._elements.stamps import stamp_of, vector_field_of
 
 _OUR_POINT_COLUMNS = {"sparcle_status", "cell_type_score"}
@@ -27,7 +27,7 @@ def owners(sdata: SpatialData) -> dict[str, Owner]:
     """For each element that we made, the step and the points that it came from."""
     found = {}
     fields: dict[str, tuple[str | None, list[str]]] = {name: (None, []) for name in sdata.images}
-    for result in results(sdata):
+    for result in all_results(sdata):
         for name in [result.table_key, *map(result.current, result.record.elements)]:
             found[name] = Owner(result.record.step, result.points)
         for field in result.record.fields:

@@ -133,7 +133,7 @@ def _is_crop(to_microns: np.ndarray, shape: tuple[int, ...], whole: Grid) -> boo
 def _on_its_points(sdata: SpatialData, key: str, result: Result, *, follow: bool) -> tuple[Grid, Frame]:
     """A map's place. With `follow`, points that have had new transformations since take an untouched map along."""
     field = next((one for one in fields_of(result) if one.points == result.points), None)
-    of_points = field and field.frame_now(sdata)
+    of_points = field.frame_now(sdata) if field else None
     grid, frame = placed(sdata.labels[key], key, result.record.geometry, of_points)
     untouched = frame.resembles(Frame.from_dict(result.record.geometry["frame"]), grid.ndim)
     if follow and field and of_points and untouched and not frame.resembles(of_points, grid.ndim):

@@ -147,11 +147,18 @@ class Result:
         self.table.uns["spotfield"] = record.to_uns()
 
 
-def results(sdata: SpatialData) -> Iterator[Result]:
+def all_results(sdata: SpatialData) -> Iterator[Result]:
     """Every result of ours that has a table. A copy under another name is the user's own."""
     for name, table in sdata.tables.items():
         if (record := Record.of(table)) is not None and f"{name}-".startswith(f"{record.table}-"):
             yield Result(name, table, record)
+
+
+def results(sdata: SpatialData) -> Iterator[Result]:
+    """The results in force. A store may still hold ``x_table-A`` from `concatenate` beside a later ``x-A_table``."""
+    found = list(all_results(sdata))
+    made_here = {(one.key, one.record.step) for one in found if one.table_key == one.record.table}
+    return (one for one in found if one.table_key == one.record.table or (one.key, one.record.step) not in made_here)
 
 
 def notes(sdata: SpatialData, section: str) -> dict[str, Any]:

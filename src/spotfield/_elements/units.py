@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.vendors import USUAL_PLANE_SPACINGS, USUAL_SCALES
+from spotfield._elements.frame import matrices
 from spotfield._elements.records import notes, results
+from spotfield._settings import logger
 
 # A few hand-placed molecules may well sit on whole numbers.
 _ENOUGH_TO_JUDGE = 200
@@ -51,18 +54,35 @@ class Units:
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
-    uses = [(field["points"], field["microns_per_unit"]) for field in notes(sdata, "fields").values()]
+    uses = [(field["points"], field) for field in notes(sdata, "fields").values()]
     for result in results(sdata):
-        for field in result.record.fields:
-            uses.append(([result.current(key) for key in field["points"]], field["microns_per_unit"]))
-        uses.append((result.points, result.record.params.get("microns_per_unit")))
-    return next((scale for points, scale in uses if scale and set(keys) <= set(points)), None)
+        uses += [([result.current(key) for key in field["points"]], field) for field in result.record.fields]
+        uses.append((result.points, result.record.params))
+    options = [one for points, one in uses if set(keys) <= set(points)]
+    if options and "frame" in options[0]:
+        _check_not_converted(sdata, keys[0], options[0])
+    return next(filter(None, (one.get("microns_per_unit") for one in options)), None)
+
+
+def _check_not_converted(sdata: SpatialData, key: str, field: dict[str, Any]) -> None:
+    """`spatialdata.transform` puts points in the units of a coordinate system, and the earlier scale is then wrong."""
+    before = np.sqrt(np.prod((field["microns_per_unit"] or [1, 1])[:2]))
+    for system, matrix in matrices(sdata.points[key]).items():
+        if system in field["frame"] and np.allclose(matrix[:2, :2], np.eye(2)):
+            now = abs(np.linalg.det(np.array(field["frame"][system])[:2, :2])) ** -0.5
+            if not np.isclose(now, before):
+                raise ValueError(
+                    f"A unit of the points {key!r} was {before:.6g} µm, but they seem to have been transformed to "
+                    f"{system!r}, where it is {now:.6g} µm. Say which is right with `microns_per_unit`."
+                )
 
 
 def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] | None, ndim: int) -> Units:
     """The units of points: as given, else as an earlier step was given, else as the reader marked them."""
     if given is None:
         given = _used_before(sdata, keys)
+        if given is not None and set(given) != {1}:
+            logger.info(f"Taking `microns_per_unit={given}` from an earlier step")
     if given is None:
         marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
         if not marked and "x_global_px" in sdata.points[keys[0]].columns:

@@ -41,7 +41,7 @@ def input_summary(
         tiles = field.slide(sdata).tiles()
     summary = {
         "rows": sum(batch.n_rows for batch in tiles.batches),
-        "molecules analysed": tiles.gene_totals.sum() - tiles.n_strays,
+        "molecules analysed": tiles.n_molecules,
         "genes": len(tiles.genes),
         **dict(zip(("width (µm)", "height (µm)", "depth (µm)"), tiles.high - tiles.low, strict=False)),
         **{f"left out: {reason}": count for reason, count in left_out(tiles).items()},

@@ -131,7 +131,7 @@ def add_field(
 ) -> Field:
     """Add the density `key` and, if named, the vector field. An earlier vector field is kept in step."""
     before = known_fields(sdata).get(key)
-    earlier = vector_field_of(sdata, key, before and before.vector_field)
+    earlier = vector_field_of(sdata, key, before.vector_field if before else None)
     vector_key = vector_key or earlier
     claim(sdata, filter(None, [key, vector_key]), "pp.density", slide.keys)
     tiles = slide.tiles()
