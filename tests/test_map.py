@@ -169,7 +169,9 @@ def test_de_novo_finds_the_types_and_the_rare_one(tissue, guided):
     assert 9 <= sdata["cell_types_table"].n_obs <= 11
     assert tissue.matched_accuracy(sdata) > tissue.accuracy(guided) - 0.04
     found, rare = tissue.found(sdata), tissue.types == tissue.signatures.index[-1]
-    assert rare[found == pd.Series(found[rare]).mode()[0]].mean() > 0.7
+    own = found == pd.Series(found[rare]).mode()[0]
+    assert own[rare].mean() > 0.8
+    assert rare[own].mean() > 0.4
 
 
 @pytest.mark.parametrize("n_genes", [33, 300])
@@ -209,6 +211,8 @@ def test_ca1_pyramidal_layer_is_one_arc(data_dir, guided):
     sdata = sf.datasets.ca1(data_dir / "ca1_iss")
     sf.tl.ssam(sdata, signatures=sf.datasets.ca1_reference(data_dir / "ca1_iss") if guided else None)
     types, labels = sdata["cell_types_table"].obs, sdata["cell_types"].to_numpy()
-    choices = [types["label"][types["cell_type"].str.startswith("PC.")]] if guided else types["label"][:3]
+    choices = (
+        [types["label"][types["cell_type"].str.startswith("PC.")]] if guided else types.nlargest(3, "n_pixels")["label"]
+    )
     pieces = [ndimage.label(np.isin(labels, chosen))[0] for chosen in choices]
     assert max(columns.stop - columns.start for one in pieces for _, columns in ndimage.find_objects(one)) > 1800

@@ -22,6 +22,15 @@ _DIMENSIONS = 48
 _LEAST_MOLECULES = 100
 
 
+def usual_min_bits(n_genes: int, crowding: float) -> float:
+    """The least that a molecule must say for its type to stay.
+
+    The more genes, the more ways in which cells of one type differ by chance. And where cells have few molecules, a
+    small difference tells no single cell's type, and would only cut a gradient into stretches.
+    """
+    return round(max(0.0015 * n_genes**0.3, min(0.0013 / crowding**2, 0.1)), 4)
+
+
 def _principal_components(vectors: sparse.csr_matrix, n: int, rng: np.random.Generator) -> np.ndarray:
     """Of Pearson residuals under a multinomial, by subspace iteration that keeps the counts sparse."""
     totals = np.asarray(vectors.sum(axis=1)).ravel()

@@ -15,6 +15,8 @@ from spotfield._settings import settings
 
 _BLOCK_VALUES = 2**19  # cells times channels
 _BLOCKS_A_TASK = 4
+# A rare type would otherwise collect the doubtful edges of other cells, and then fit those ever better.
+_SURE = 0.8
 
 
 def _block_side(grid: Grid, recipe: Recipe) -> int:
@@ -79,7 +81,8 @@ def _genes_by_label(
 ) -> np.ndarray:
     counts, mapper = np.zeros((recipe.n_types + 1) * len(table)), BlockMapper(grid, recipe, table)
     for near, block in zip(nears, blocks, strict=True):
-        labels, _, molecules = mapper.label(near, block)
+        labels, scores, molecules = mapper.label(near, block)
+        labels[scores < _SURE] = 0
         shape = labels.shape[-grid.ndim :]
         here = Grid((*grid.box(block)[:2], *grid.origin[2:]), grid.pixel_size, shape)
         won = Raster(here, labels.reshape(shape)).at(molecules.coords).astype(np.intp)

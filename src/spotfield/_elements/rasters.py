@@ -3,6 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -11,18 +12,23 @@ from spatialdata.models import Image2DModel, Image3DModel, Labels2DModel, Labels
 from xarray import DataArray, DataTree
 
 from spotfield._core.grid import Grid, Raster
+from spotfield._core.tasks import Spool, load
 from spotfield._elements.frame import Frame
+from spotfield._settings import settings
 
 _CHUNK_PIXELS = 1024
 
 
 def _chunked(array: np.ndarray) -> da.Array:
-    """Chunks that are views of the array; `from_array` would copy and hash it."""
+    """Chunks that are views of the array, where `from_array` would copy and hash it. A large array waits on disk."""
     side = _CHUNK_PIXELS if array[..., 0, 0].size == 1 else _CHUNK_PIXELS // 2
     chunks = da.core.normalize_chunks((*array.shape[:-2], side, side), array.shape)
     name = f"raster-{uuid.uuid4().hex}"
     keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
-    blocks = (array[index] for index in da.core.slices_from_chunks(chunks))
+    blocks: list = [array[index] for index in da.core.slices_from_chunks(chunks)]
+    if array.nbytes > settings.memory_budget / 2:
+        spool = Spool(0)
+        blocks = [(partial(load, spool.put(block, block.nbytes), mapped=False),) for block in blocks]
     return da.Array(dict(zip(keys, blocks, strict=True)), name, chunks, meta=array[(slice(0),) * array.ndim])
 
 

@@ -103,11 +103,12 @@ class Stored:
 
     def superseded(self, sdata: SpatialData) -> set[str]:
         """Stored elements that belong to an earlier run of a step whose result the object holds anew."""
-        now = {result.table_key: result.record.fingerprint for result in results(sdata)}
+        now = {result.key: (result.table_key, result.record.fingerprint) for result in results(sdata)}
         names: set[str] = set()
         for result in results(self.outline):
-            if now.get(result.table_key, result.record.fingerprint) != result.record.fingerprint:
-                names.update(map(result.current, result.record.elements))
+            stored = result.table_key, result.record.fingerprint
+            if now.get(result.key, stored) != stored:
+                names.update([result.table_key, *map(result.current, result.record.elements)])
         for key, field in notes(self.outline, "fields").items():
             if notes(sdata, "fields").get(key, field) != field:
                 names.add(field["vector_field"])

@@ -7,7 +7,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.checks import as_seed, check_choice, check_positive
 from spotfield._core.clustering import cluster_vectors, medoid_outliers, merge_correlated, number_by_size
-from spotfield._core.discovery import discover_types
+from spotfield._core.discovery import discover_types, usual_min_bits
 from spotfield._core.patches import Patches, learning_size, sample_patches
 from spotfield._core.profiles import likeliest
 from spotfield._elements.clusters import as_groups, forget_clusters
@@ -64,7 +64,8 @@ def cluster(
         half of its vectors that way. Under ``"mixture"`` an outlier is a vector whose type is less likely than not.
     min_bits
         For ``"mixture"``: a type stays if each of its molecules tells this many bits that no mixture of other types
-        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.008 for 300 and 0.019 for 5,000.
+        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.008 for 300 and 0.019 for 5,000,
+        or more where molecules are sparse.
     rng
         The seed.
 
@@ -90,11 +91,8 @@ def cluster(
     if method == "mixture":
         if resolution is not None or subcluster:
             raise ValueError("`resolution` and `subcluster` do not apply to 'mixture'. Use `min_bits` or 'louvain'.")
-        # The more genes, the more ways in which cells of one type differ by chance.
-        min_bits = min_bits or round(0.0015 * table.n_vars**0.3, 4)
-        labels, outliers = _by_mixture(sdata, result, min_bits, seed)
+        labels, outliers, params["min_bits"] = _by_mixture(sdata, result, min_bits, seed)
         labels = number_by_size(labels if merge_above is None else merge_correlated(normalized, labels, merge_above))
-        params["min_bits"] = min_bits
     else:
         params |= {"resolution": resolution or 1.0, "n_neighbors": n_neighbors, "subcluster": subcluster}
         params |= {"eps": eps, "min_samples": min_samples}
@@ -115,9 +113,10 @@ def cluster(
     )
 
 
-def _by_mixture(sdata: SpatialData, result: Result, min_bits: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _by_mixture(sdata: SpatialData, result: Result, min_bits: float | None, seed: int) -> tuple:
     table, fields = result.table, fields_of(result)
     slides = [field.open(sdata)[1] for field in fields]
+    min_bits = min_bits or usual_min_bits(table.n_vars, slides[0].crowding())
     regions = table.obs["region"].astype(str).to_numpy()
 
     def sample(rows: np.ndarray) -> Patches:
@@ -129,4 +128,4 @@ def _by_mixture(sdata: SpatialData, result: Result, min_bits: float, seed: int) 
 
     counts = table.X * np.float32(result.record.params["count_scale"])
     labels, probability = likeliest(counts, discover_types(counts, sample, min_bits, np.random.default_rng(seed)))
-    return labels, probability < 0.5
+    return labels, probability < 0.5, min_bits
