@@ -4,9 +4,11 @@ import geopandas as gpd
 import numpy as np
 import pandas as pd
 import shapely
+from anndata import AnnData
+from scipy import sparse
 from scipy.spatial import cKDTree
 from spatialdata import SpatialData
-from spatialdata.models import PointsModel, ShapesModel
+from spatialdata.models import PointsModel, ShapesModel, TableModel
 
 
 def other_tissue(
@@ -85,11 +87,33 @@ def other_tissue(
     nucleus = np.column_stack([nucleus.real, nucleus.imag])
     gap = cKDTree(nucleus).query(nucleus, 2)[0][:, 1]
     nuclei = shapely.buffer(shapely.points(nucleus), np.minimum(0.5 * reach, 0.48 * gap), quad_segs=5)
+    # Outlines, by bisection along rays from each cell's middle.
+    ray_cell = np.repeat(np.arange(n), 48)
+    rays, length = np.tile(np.exp(2j * np.pi * np.arange(48) / 48), n), np.full(len(ray_cell), 0.75)
+    for step in 0.75 / 2 ** np.arange(1, 9):
+        length += np.where(owner(from_unit(ray_cell, length * rays)) == ray_cell, step, -step)
+    corners = from_unit(ray_cell, length * rays).reshape(n, -1)
+    outlines = shapely.polygons(np.stack([corners.real, corners.imag], axis=-1))
+    genes, type_names = [f"g{index}" for index in range(n_genes)], [f"type {index}" for index in range(n_types)]
+    truth = AnnData(
+        sparse.csr_matrix((np.ones(len(cell), np.int32), (cell + 1, gene)), (n + 1, n_genes))[1:],
+        obs=pd.DataFrame(
+            {
+                "region": pd.Categorical(["nucleus_boundaries"] * n),
+                "cell_id": np.arange(1, n + 1),
+                "cell_type": pd.Categorical.from_codes(cell_type, type_names),
+                "outline": shapely.to_wkt(outlines),
+            },
+            index=np.arange(1, n + 1).astype(str),
+        ),
+        var=pd.DataFrame(index=genes),
+        varm={"signatures": pd.DataFrame(profiles.T, index=genes, columns=type_names)},
+    )
     molecules = pd.DataFrame(
         {
             "x": place.real,
             "y": place.imag,
-            "gene": pd.Categorical.from_codes(gene, [f"g{index}" for index in range(n_genes)]),
+            "gene": pd.Categorical.from_codes(gene, genes),
             "true_cell": cell + 1,
             "cell_at": owner(place) + 1,
         }
@@ -101,4 +125,7 @@ def other_tissue(
             )
         },
         shapes={"nucleus_boundaries": ShapesModel.parse(gpd.GeoDataFrame(geometry=nuclei, index=np.arange(1, n + 1)))},
+        tables={
+            "truth": TableModel.parse(truth, region="nucleus_boundaries", region_key="region", instance_key="cell_id")
+        },
     )
