@@ -37,6 +37,7 @@ TISSUES = {
     "other, lobes": lambda **common: other_tissue("lobes", **common),
     "other, clouds": lambda **common: other_tissue("clouds", **common),
 }
+OUTLINED = ("simulate, loose", "simulate, dense", "other, loose ellipses", "other, lobes")
 
 
 def dangling_rows(sdata, outlines, ids):
@@ -59,27 +60,35 @@ def calibration_error(rows):
     return excess.groupby((rows["sparcle_probability"] * 10).astype(int).clip(upper=9)).sum().abs().sum() / len(rows)
 
 
-def reassigned(sdata, **options):
-    sf.tl.sparcle(sdata, **options)
-    nuclei = sdata[NUCLEI]
-    return dangling_rows(sdata, nuclei.geometry.to_numpy(), nuclei.index)
+def reassigned(sdata, cells_key=NUCLEI, **options):
+    sf.tl.sparcle(sdata, cells_key=cells_key, **options)
+    return dangling_rows(sdata, sdata[cells_key].geometry.to_numpy(), sdata[cells_key].index)
+
+
+def against_nearest(rows):
+    nearest = max(f1(rows, rows["distance"] <= cutoff, rows["nearest"]) for cutoff in np.arange(0.25, 15, 0.25))
+    ours = f1(rows, rows["cell"].notna(), rows["cell"])
+    return {"F1": ours, "nearest": nearest, "gain": ours - nearest, "ECE": calibration_error(rows)}
+
+
+def with_whole_cells(sdata, erosion):
+    """The same tissue with its true outlines, drawn `erosion` µm too tight, as segments."""
+    outlines = gpd.GeoSeries.from_wkt(sdata["truth"].obs["outline"].to_numpy(), index=sdata[NUCLEI].index)
+    outlines = outlines.buffer(-erosion)
+    cells = ShapesModel.parse(gpd.GeoDataFrame(geometry=outlines[~outlines.is_empty]))
+    return SpatialData(points={"transcripts": sdata["transcripts"]}, shapes={"cells": cells})
 
 
 def complete(sdata):
     paper = reassigned(sdata, flavor="paper")
     rows = reassigned(sdata)
-    nearest = max(f1(rows, rows["distance"] <= cutoff, rows["nearest"]) for cutoff in np.arange(1, 15, 0.25))
-    ours = f1(rows, rows["cell"].notna(), rows["cell"])
     everything = sdata["sparcle_transcripts"].compute()
     tally = pd.crosstab(everything["sparcle_cell"], everything["gene"].astype(str))
     counts = sdata["sparcle_table"].to_df()
     return {
-        "F1": ours,
-        "nearest": nearest,
-        "gain": ours - nearest,
+        **against_nearest(rows),
         "paper": f1(paper, paper["cell"].notna(), paper["cell"]),
         "outlines": f1(rows, rows["cell_at"] > 0, rows["cell_at"]),
-        "ECE": calibration_error(rows),
         "conserved": float((tally.reindex_like(counts).fillna(0) == counts).all(axis=None)),
     }
 
@@ -159,14 +168,18 @@ def main():
     parser.add_argument("--size", type=int, default=400, help="side of a tissue in µm")
     arguments = parser.parse_args()
     sf.settings.verbosity, sf.settings.progress = 1, False
-    whole, lacking = {}, {}
+    whole, lacking, outlined = {}, {}, {}
     for name, make in TISSUES.items():
         for seed in range(1000, 1000 + arguments.seeds):
             sdata = make(size=arguments.size, rng=seed)
             whole[name, seed], lacking[name, seed] = complete(sdata), incomplete(sdata, seed)
+            for erosion in (0, 1, 2) if name in OUTLINED else ():
+                rows = reassigned(with_whole_cells(sdata, erosion), "cells")
+                outlined[f"{name}, less {erosion} µm", seed] = against_nearest(rows)
     for title, figures in {
         "Simulated, nuclei as segments": whole,
         "Simulated, 20% of the nuclei removed": lacking,
+        "Simulated, true outlines as segments": outlined,
     }.items():
         if figures:
             show(title, pd.DataFrame(figures).T.groupby(level=0, sort=False).mean())

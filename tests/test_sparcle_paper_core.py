@@ -80,3 +80,8 @@ def test_identical_cells_are_one_cluster(n_cells):
     chosen, probability = assign_molecules(np.array([[1.0, 1], [90, 9]]), [0, 1], [0, 1], np.zeros((1, 2)), [0], model)
     assert chosen.tolist() == [0, -1]
     assert probability.tolist() == [1, 1]
+
+
+def test_one_noisy_type_is_not_split():
+    counts = np.random.default_rng(0).multinomial(60, np.full(80, 1 / 80), 800)
+    assert not fit_clusters(sparse.csr_matrix(counts)).clusters.any()

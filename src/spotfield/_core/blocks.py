@@ -11,6 +11,7 @@ from scipy import sparse
 
 from spotfield._core.counts import Tally, assemble, tally
 from spotfield._core.hulls import bounds_of, empty_hulls, hulls_of
+from spotfield._core.polygons import Outlined
 from spotfield._core.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood, counting_order
 from spotfield._core.tasks import Spool, load, run, task
 from spotfield._core.tiles import Tiles
@@ -63,6 +64,8 @@ class View:
     hulls: np.ndarray
     found: np.ndarray
     n_genes: int
+    #: Of the segments that are shapes, each set with its rows of the arrays above.
+    outlines: list[tuple[Outlined, np.ndarray]]
 
 
 class Outcome(NamedTuple):
@@ -88,7 +91,10 @@ def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], n
         if nuclear_only:
             segment[~(molecules["nuclear"] | np.append(rest["found"], False)[segment])] = -1
     x, y = molecules.coords[:, 0], molecules.coords[:, 1]
-    return View(box, molecules, (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3]), segment, **rest)
+    core = (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
+    shapes: list[Outlined] = [one for one in list[object](finders) if isinstance(one, Outlined) and not nuclear_only]
+    outlines = [(one, local[one.segments]) for one in shapes]
+    return View(box, molecules, core, segment, outlines=outlines, **rest)
 
 
 def _boxes(tiles: Tiles) -> Iterator[Box]:

@@ -17,7 +17,7 @@ STEPS_PER_RADIUS, N_STEPS = 10, 40
 X, Y, Z, XX, XY, YY, ZZ, TOTAL, AREA, TYPE, RAW_XX, RAW_XY, RAW_YY, N_COLUMNS = range(14)
 
 # A cell's gene frequencies are its own counts plus this many molecules of its type.
-_TYPE_MOLECULES = 300.0
+_TYPE_MOLECULES = 400.0
 _DENSITY_MOLECULES = 2.0
 _NEGLIGIBLE = 0.02
 
@@ -29,11 +29,6 @@ class Priors(NamedTuple):
     spread_strength: float
     anchor_strength: float
     density: float
-    #: From 0 to 1, how far a cell's contours follow its segment's outline rather than an ellipse.
-    outline_weight: float = 0.0
-    #: The usual cell's radius, and how much of it lies outside the segment.
-    radius: float = 1.0
-    margin: float = 0.0
 
 
 @dataclass
@@ -89,7 +84,7 @@ class Bodies:
         Returns two rows by step of the profile: the molecules there, and those expected if the profile were 1.
         """
         return _refit(
-            (self.starts, self.point, self.distance, self.access, self.spatial, self.rate),
+            (self.starts, self.point, self.access, self.spatial, self.rate),
             (points.x, points.y, points.z, points.gene, points.weight, exposure, total),
             (self.counts.indptr, self.counts.indices, self.counts.data, self.moments, self.type_scores),
             (mixture.overall, np.ascontiguousarray(mixture.ratios.T), np.log(mixture.ratios)),
@@ -143,11 +138,11 @@ def _refit(
     spreads: np.ndarray,
     constants: tuple,
 ) -> np.ndarray:
-    starts, all_point, all_distance, all_access, all_spatial, all_rate = pairs
+    starts, all_point, all_access, all_spatial, all_rate = pairs
     x, y, z, gene, weight, exposure, total = points
     count_starts, count_genes, count_values, moments, type_scores = segmented
     overall, ratios, log_ratios = types
-    spread_strength, anchor_strength, usual_density, outline_weight, radius, margin, thickness = constants
+    spread_strength, anchor_strength, usual_density, thickness = constants
     f = np.float32
     longest = 0
     for cell in range(len(alive)):
@@ -222,12 +217,9 @@ def _refit(
         # New rates. A filled ellipse reaches two standard deviations.
         unit = STEPS_PER_RADIUS**2 / (4 * determinant)
         a, b, c, cx, cy = f(yy * unit), f(-2 * xy * unit), f(xx * unit), f(now[X]), f(now[Y])
-        by_ellipse, by_outline = f(1 - outline_weight), f(outline_weight * STEPS_PER_RADIUS / radius)
-        distance, inner = all_distance[run], f(radius - margin)
         for j in range(len(point)):
             u, v = dx[j] - cx, dy[j] - cy
-            elliptic = np.sqrt(max(a * u * u + b * u * v + c * v * v, f(0)))
-            steps[j] = min(by_ellipse * elliptic + by_outline * (inner + distance[j]), f(N_STEPS - 1.001))
+            steps[j] = min(np.sqrt(max(a * u * u + b * u * v + c * v * v, f(0))), f(N_STEPS - 1.001))
             spatial[j] = density * access[j]
         if thickness > 0:
             # Along z: flat with soft ends, relative to an even spread through the section.

@@ -9,8 +9,7 @@ from spotfield._core.hulls import spreads_of
 _RADII = np.arange(N_STEPS) / STEPS_PER_RADIUS
 _FIRST_PROFILE = 1 / (1 + np.exp((_RADII - 1) / 0.12)) + 0.02 * np.exp(-2 * np.maximum(_RADII - 1, 0))
 _FIRST_RADIUS = 6.0
-# Segments that cover this little of their cells tell little of the shape; those that cover this much tell it all.
-_NUCLEUS_TO_WHOLE_CELL = 0.58, 0.78
+_NARROWEST_RIM, _ABRUPT = 0.7, (0.19, 0.26)
 # Strengths of the priors, in molecules.
 _FIRST_SPREAD_STRENGTH, _SEGMENT_PULL, _PROPOSAL_PULL = 15.0, 6.0, 0.5
 
@@ -19,10 +18,15 @@ class Morphology:
     """Priors for the cells' ellipses, and the density at each multiple of a cell's radius."""
 
     def __init__(
-        self, hulls: np.ndarray, gaps: np.ndarray, radius: float | None, thickness: float, density: float
+        self, hulls: np.ndarray, gaps: np.ndarray, radius: float | None, thickness: float, density: float, edge: float
     ) -> None:
-        #: How far from the nearest segment the median dangling molecule lies.
-        self.rim = float(np.clip(np.median(gaps[:: len(gaps) // 5000 + 1]), 0.7, 4)) if len(gaps) else 2.0
+        """`edge` is the density just outside the segments over that inside them."""
+        #: From 0 to 1, how surely the cells end where their segments do.
+        self.abrupt = float(np.interp(edge, _ABRUPT, (1, 0)))
+        #: How far from the nearest segment a cell's median dangling molecule lies.
+        self.rim = float(np.clip(np.median(gaps[:: len(gaps) // 5000 + 1]), _NARROWEST_RIM, 4)) if len(gaps) else 2.0
+        # Around whole cells, what dangles further out belongs to unsegmented cells or to none.
+        self.rim += self.abrupt * (_NARROWEST_RIM - self.rim)
         spreads = spreads_of(hulls + 1.25 * self.rim)
         radii = np.sqrt(2 * (spreads[:, 0] + spreads[:, 2]))
         #: Of the usual cell.
@@ -30,6 +34,8 @@ class Morphology:
         self.profile = _FIRST_PROFILE
         #: The variance of the cells' log areas that their segments and types leave unexplained.
         self.misfit = 0.0
+        #: The share of the usual cell's area that its segment covers.
+        self.covered = 0.0
         self._height = min(thickness, 2 * self.radius) ** 2 / 12
         self._segment_spreads = spreads_of(hulls + 0.5)
         xx, xy, yy = spreads_of(hulls).T
@@ -51,7 +57,7 @@ class Morphology:
         """The density at 0.75 radii over that at 1.25: about 7 for a Gaussian, and more for cells with a rim."""
         return float(self.profile[7:9].mean() / self.profile[12:14].mean())
 
-    def learn_sizes(self, cells: Bodies, missed: Bodies, *, first: bool) -> None:
+    def learn_sizes(self, cells: Bodies, missed: Bodies) -> None:
         """Regress the cells' sizes and elongations on their segments'. What that leaves sets the prior's strength."""
         segmented = len(cells) > len(missed) / 10
         state = cells.state if segmented else missed.state[missed.alive]
@@ -82,22 +88,15 @@ class Morphology:
         elongation, hint = (xx - yy + 2j * xy) / trace, (own_xx - own_yy + 2j * own_xy) / (own_xx + own_yy)
         expected = hint * np.clip(mean((elongation * hint.conj()).real) / (mean(np.abs(hint) ** 2) + 1e-4), 0, 2)
         # Molecules shared with neighbours make the fitted ellipses rounder than the cells.
-        expected *= 1.15
+        expected *= 1.08
         expected /= np.maximum(1, np.abs(expected) / 0.8)
-        strength = float(np.clip(2.2 / (mean(np.abs(elongation - expected) ** 2) + 1e-9), 8, 110))
+        strength = float(np.clip(3 / (mean(np.abs(elongation - expected) ** 2) + 1e-9), 8, 110))
         spreads = (
             np.exp(predicted)[:, None] / 2 * np.column_stack([1 + expected.real, expected.imag, 1 - expected.real])
         )
         spreads = np.column_stack([spreads, np.full(len(spreads), self._height)])
         self.priors = self.priors._replace(spreads=spreads, spread_strength=strength)
-        if first:
-            # These set the axis of the profile, which could not settle on an axis that moves.
-            covered = mean(np.minimum(np.pi * self._segment_radii**2 / state[:, AREA], 1))
-            self.priors = self.priors._replace(
-                outline_weight=float(np.interp(covered, _NUCLEUS_TO_WHOLE_CELL, (0, 1))),
-                radius=self.radius,
-                margin=mean(np.sqrt(state[:, AREA] / np.pi) - self._segment_radii),
-            )
+        self.covered = mean(np.minimum(np.pi * self._segment_radii**2 / state[:, AREA], 1))
 
     def learn_profile(self, histogram: np.ndarray) -> None:
         """From the molecules seen and expected at each step, as `Bodies.refit` gives them. It never rises outward."""

@@ -3,6 +3,7 @@
 What it knows of the tissue (types, sizes, how density falls off, background) is learnt from the block itself.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,9 @@ from spotfield._core.bodies import TYPE, Bodies, add_up
 from spotfield._core.candidates import Points, pair_up
 from spotfield._core.cell_mixture import Mixture, fit_mixture, summed_by_type
 from spotfield._core.counts import tally
-from spotfield._core.hulls import centres_of, reach_of
+from spotfield._core.hulls import areas_of, centres_of, reach_of
 from spotfield._core.morphology import Morphology
+from spotfield._core.polygons import Outlined
 from spotfield._core.votes import votes
 
 N_ITERATIONS = 8
@@ -24,8 +26,9 @@ _RETYPE_AFTER = (2, 4)
 _WEED_AFTER = {1: 0.25, 3: 0.55, 5: 0.7}
 _VOTE_AFTER = (4, 7)
 _NEAREST_CELLS = 5  # for each 10 µm of thickness
-_WHOLE_CELL_EXCLUSION = 8.0
 _FIRST_BACKGROUND = 0.01
+# In µm: what counts as just outside a segment, and how far out faint leaks matter where little else dangles.
+_EDGE, _LEAK_REACH = 0.8, 7.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Block:
     cell: np.ndarray  #: by segment; several may be parts of one cell
     types: np.ndarray  #: by segment: a given type from 0, or -1
     found: np.ndarray  #: by segment: a whole cell's outline, which holds no molecule for certain
+    #: Of the segments that are shapes, each set with its rows of `hulls`.
+    outlines: Sequence[tuple[Outlined, np.ndarray]] = ()
 
 
 class Posterior:
@@ -70,7 +75,11 @@ class Posterior:
         inside = np.flatnonzero(pairs.distance == 0)
         self.exposure[pairs.point[inside[~block.found[np.searchsorted(pairs.starts, inside, side="right") - 1]]]] = 0
         near = self.gap[(points.row >= 0) & (self.gap < reach)]
-        self.shapes = Morphology(hulls, near, radius, points.thickness, crowding)
+        #: By segment, its area times the share of the section's thickness that it spans.
+        self.areas = areas_of(hulls) * ~block.found
+        if points.thickness:
+            self.areas *= np.maximum(np.ptp(z_ranges, axis=1) / points.thickness, 0.1)
+        self.shapes = Morphology(hulls, near, radius, points.thickness, crowding, self._edge_ratio())
 
         # A cell is less likely to reach a place the nearer another cell's segment is to it.
         within = pairs.distance <= reach
@@ -85,6 +94,13 @@ class Posterior:
         self._add_up()
         #: By point, a bit for each iteration after which a segmented cell had most of it.
         self.claimed = np.zeros(len(points.x), np.uint8)
+
+    def _edge_ratio(self) -> float:
+        """The density just outside the segments over that inside them."""
+        edge = (self.gap > 0) & (self.gap < _EDGE)
+        inside = (self.block.weights.sum(dtype=float) - self.points.weight.sum(dtype=float)) / (self.areas.sum() + 1)
+        expected = inside * self.exposure[edge].sum(dtype=float)
+        return float((self.points.weight[edge].sum(dtype=float) + 10) / (max(expected, 0) + 10))
 
     def _start_types(self, cores: sparse.csr_matrix, rng: np.random.Generator) -> None:
         block = self.block
@@ -121,7 +137,7 @@ class Posterior:
         for iteration in range(N_ITERATIONS):
             shared = self.points, self.total, self.exposure, self.mixture, shapes.profile
             histogram = cells.refit(*shared, shapes.priors) + missed.refit(*shared, shapes.usual(len(missed)))
-            shapes.learn_sizes(cells, missed, first=not iteration)
+            shapes.learn_sizes(cells, missed)
             if iteration:
                 shapes.learn_profile(histogram)
                 self._learn_background(self.background / np.maximum(self.total, self.background))
@@ -130,14 +146,11 @@ class Posterior:
                 remote = _FIRST_BACKGROUND / (_FIRST_BACKGROUND + shapes.first_rates(self.gap))
                 self._learn_background(np.clip(remote, 0.02, 1 if len(cells) > len(missed) else 0.1))
             self._add_up()
-            if iteration == 1 and shapes.priors.outline_weight:
-                # Whole cells that touch meet about half-way between their segments.
-                cells.access **= np.float32(1 + _WHOLE_CELL_EXCLUSION * shapes.priors.outline_weight)
             if iteration in _RETYPE_AFTER:
                 self._learn_types()
             if iteration in _WEED_AFTER:
                 unsegmented.weed(self, _WEED_AFTER[iteration], last=iteration == max(_WEED_AFTER))
-                cells.drop_faint(self.total, 0.001 * iteration, shapes.rim)
+                cells.drop_faint(self.total, 0.001 * iteration, _LEAK_REACH if shapes.covered > 0.5 else shapes.rim)
                 missed.drop_faint(self.total, 0.001 * iteration, 0.0)
                 self._add_up()
             if iteration in _VOTE_AFTER:

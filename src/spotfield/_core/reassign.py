@@ -39,6 +39,7 @@ def _fit(view: View, types: np.ndarray | None, **options: Any) -> Posterior:
         view.cell,
         given,
         view.found,
+        view.outlines,
     )
     return Posterior(block, **options).fit()
 

@@ -5,20 +5,15 @@ from typing import Literal
 
 import numba
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
-from spotfield._core.clustering import phenograph
+from spotfield._core.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians, principal_axes
 from spotfield._core.neighbors import serial_blas
 
 #: Radius of a mock cell, and the farthest that a molecule may lie from its cell's centre, in µm.
-RADIUS = REACH = 16.0
+RADIUS, REACH = 8.0, 16.0
 
 _MAX_CELLS = 4000
-_MAX_RANK = 48
-_PHENOGRAPH_NEIGHBORS = 30
-_MAX_MIXTURE_COMPONENTS = 30
-# On more axes the noise in each component's moments outweighs the signal, and the mixture collapses.
-_MIXTURE_AXES = 20
 # Closer molecules weigh as much as one at this distance (µm), so that a distance of 0 is harmless.
 _NEAREST = 0.25
 # Weights and loadings are whole numbers held in float64. Their sums are exact, so they are the same in any order.
@@ -79,11 +74,11 @@ def fit_clusters(
         deviation[deviation < 1e-9] = np.inf
         cells -= mean
         cells /= deviation
-        axes = _principal_axes(cells, rng)
+        axes = principal_axes(cells, rng)
         scores = (cells @ axes).astype(float)
         if labels is None:
-            clusters[sample] = _cluster(scores, clustering, rng)
-        means, covariances = _fit_gaussians(scores, clusters[sample], clusters.max() + 1)
+            clusters[sample] = cluster_scores(scores, cells.shape[1], clustering, rng)
+        means, covariances = fit_gaussians(scores, clusters[sample], clusters.max() + 1)
         loadings = axes / deviation[:, None]
         model = ClusterModel(loadings, mean @ loadings, means, covariances, clusters)
         rest = np.flatnonzero(filled & (clusters < 0))
@@ -138,65 +133,8 @@ def _sample_evenly(rows: np.ndarray, groups: np.ndarray, rng: np.random.Generato
     if len(rows) <= _MAX_CELLS:
         return rows
     order = rng.permutation(len(rows))
-    firsts = [order[groups[order] == group][:_MAX_RANK] for group in np.unique(groups)]
+    firsts = [order[groups[order] == group][:MAX_RANK] for group in np.unique(groups)]
     return rows[np.unique(np.concatenate([order[:_MAX_CELLS], *firsts]))]
-
-
-def _principal_axes(scaled: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    n_genes = scaled.shape[1]
-    if n_genes <= 10 * _MAX_RANK:
-        return linalg.eigh(scaled.T @ scaled)[1][:, ::-1][:, :_MAX_RANK].copy()
-    from sklearn.utils.extmath import randomized_svd
-
-    return randomized_svd(scaled, _MAX_RANK, n_iter=3, random_state=int(rng.integers(2**31)))[2].T
-
-
-def _cluster(scores: np.ndarray, clustering: str, rng: np.random.Generator) -> np.ndarray:
-    if len(scores) < 3 or not scores.any():
-        return np.zeros(len(scores), np.int32)
-    if clustering == "phenograph":
-        labels = phenograph(scores, n_neighbors=_PHENOGRAPH_NEIGHBORS, rng=rng)
-    else:
-        labels = _dirichlet_process(scores[:, :_MIXTURE_AXES], rng)
-    return np.unique(labels, return_inverse=True)[1]
-
-
-def _dirichlet_process(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    import warnings
-
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.mixture import BayesianGaussianMixture
-
-    mixture = BayesianGaussianMixture(
-        n_components=min(_MAX_MIXTURE_COMPONENTS, max(len(scores) // 10, 1)),
-        covariance_type="diag",
-        covariance_prior=scores.var(axis=0) + 1e-3,
-        weight_concentration_prior_type="dirichlet_process",
-        max_iter=60,
-        random_state=int(rng.integers(2**31)),
-    )
-    with warnings.catch_warnings():
-        # Labels settle long before the bound does, and each iteration of Sparcle clusters afresh.
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        return mixture.fit_predict(scores)
-
-
-def _fit_gaussians(scores: np.ndarray, labels: np.ndarray, n_clusters: int) -> tuple[np.ndarray, np.ndarray]:
-    """Shrink each covariance to the pooled one, by as many pseudo-cells as the cluster has cells and axes.
-
-    A mock cell is smoother than a cell, so with little shrinkage the tightest cluster would win them all.
-    A cluster with no cells has a mean of NaN.
-    """
-    rank = scores.shape[1]
-    sizes = np.bincount(labels, minlength=n_clusters)
-    means, scatter = np.full((n_clusters, rank), np.nan), np.zeros((n_clusters, rank, rank))
-    for cluster in np.flatnonzero(sizes):
-        members = scores[labels == cluster]
-        means[cluster] = members.mean(axis=0)
-        scatter[cluster] = (members - means[cluster]).T @ (members - means[cluster])
-    pooled = (scatter.sum(axis=0) + rank * np.eye(rank)) / (len(scores) + rank)
-    pseudo_cells = (sizes + rank)[:, None, None]
-    return means, (scatter + pseudo_cells * pooled) / (sizes[:, None, None] + pseudo_cells)
 
 
 def _most_likely(model: ClusterModel, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

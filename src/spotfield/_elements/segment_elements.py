@@ -54,12 +54,18 @@ def _named(ids: Any, fallback: pd.Index, key: str) -> pd.Index:
     return ids.where(~lacking, f"{key}_" + fallback) if lacking.any() else ids
 
 
-def _in_shapes(
-    molecules: Molecules, *, geometries: np.ndarray, radii: np.ndarray, segments: np.ndarray, matrix: np.ndarray
-) -> np.ndarray:
-    vertices, ring_starts, first_rings = rings_of(geometries)
-    holder = holders(exact_coords(molecules), (apply(matrix, vertices), ring_starts, first_rings), radii)
-    return np.append(segments, -1)[holder]
+class _InShapes:
+    """A finder that can also give its outlines."""
+
+    def __init__(self, geometries: np.ndarray, radii: np.ndarray, segments: np.ndarray, matrix: np.ndarray) -> None:
+        self._geometries, self._radii, self.segments, self._matrix = geometries, radii, segments, matrix
+
+    def rings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        vertices, ring_starts, first_rings = rings_of(self._geometries)
+        return apply(self._matrix, vertices), ring_starts, first_rings
+
+    def __call__(self, molecules: Molecules) -> np.ndarray:
+        return np.append(self.segments, -1)[holders(exact_coords(molecules), self.rings(), self._radii)]
 
 
 def read_shapes(shapes: GeoDataFrame, key: str, matrix: np.ndarray) -> ElementSource:
@@ -88,7 +94,7 @@ def read_shapes(shapes: GeoDataFrame, key: str, matrix: np.ndarray) -> ElementSo
         return hulls_of(apply(matrix, vertices), owner, len(some))
 
     def finder(box: Box, near: np.ndarray, first: int) -> Finder:
-        return partial(_in_shapes, geometries=geometries[near], radii=radii[near], segments=near + first, matrix=matrix)
+        return _InShapes(geometries[near], radii[near], near + first, matrix)
 
     hulls = np.concatenate([hulls_from(start) for start in range(0, len(row) + 1, _SHAPES_AT_ONCE)]) + radii[:, None]
     names = cell_ids.as_ids(shapes.index)

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -97,7 +96,7 @@ def sparcle(
     clustering
         Paper flavor only: how cells are clustered. By default ``"phenograph"``.
     radius
-        Paper flavor only: radius of a mock cell in µm. By default 16.
+        Paper flavor only: radius of a mock cell in µm. By default 8.
     weighted
         Paper flavor only: weigh a mock cell's transcripts by inverse distance, which is the default.
     n_iterations
@@ -165,7 +164,7 @@ def sparcle(
         totals = reassign.refined(tiles, cells, codes, **options)
     segments.check_holds_molecules(totals.assigned[0])
     # On a whole slide the sorted molecules and the counts should not be in memory together.
-    tiles = segments.tiles = replace(tiles, _shards={})
+    tiles = segments.tiles = tiles.without_molecules()
     release_freed()
 
     names = share(pa.array(segments.names.array, pa.large_string()))
