@@ -4,7 +4,7 @@ A pixel reads the four cells around it. `corners` and `shares` give, for a row o
 two cells and the weight of the second.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 @njit(nogil=True, cache=True, inline="always")
-def _between(layer, at, right, down, across, along):  # type: ignore[no-untyped-def]
+def _between(layer: np.ndarray, at: int, right: int, down: int, across: Any, along: Any) -> Any:
     upper, lower = load(layer, at), load(layer, at + down)
     upper = multiply_add(load(layer, at + right) - upper, across, upper)
     lower = multiply_add(load(layer, at + down + right) - lower, across, lower)
@@ -64,15 +64,31 @@ class Occupied(NamedTuple):
     shares: np.ndarray  # across and along
 
 
-@njit(nogil=True, cache=True)
 def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: Layout) -> Occupied:
     """From the molecules in each pixel and the crowding of each cell. The outermost cells must be empty."""
+    n = np.count_nonzero(in_pixel > 0) + 1
+    found = Occupied(
+        np.zeros(len(in_pixel), np.int32),
+        *np.zeros((2, n), np.float32),
+        *(np.zeros((n, 2), dtype) for dtype in (np.int32, np.float32)),
+    )
+    _fill_occupied(in_pixel, crowding, layout, np.empty(layout.width * layout.factor, np.int32), *found)
+    return found
+
+
+@njit(nogil=True, cache=True)
+def _fill_occupied(
+    in_pixel: np.ndarray,
+    crowding: np.ndarray,
+    layout: Layout,
+    columns: np.ndarray,
+    numbers: np.ndarray,
+    molecules: np.ndarray,
+    around: np.ndarray,
+    cells: np.ndarray,
+    shares: np.ndarray,
+) -> None:
     height, width, factor = layout.height * layout.factor, layout.width * layout.factor, layout.factor
-    numbers = np.zeros(len(in_pixel), np.int32)
-    columns = np.empty(width + 1, np.int32)
-    most = np.count_nonzero(in_pixel) + 1
-    molecules, around = np.zeros(most, np.float32), np.ones(most, np.float32)
-    cells, shares = np.zeros((most, 2), np.int32), np.zeros((most, 2), np.float32)
     n = 1
     for z in range(layout.planes):
         for y in range(factor, height - factor):
@@ -89,7 +105,6 @@ def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: Layout) ->
                 cells[n, 0], cells[n, 1] = own_line * layout.width + layout.corners[x] + (across > 0.5), first
                 shares[n, 0], shares[n, 1] = across, along
                 n += 1
-    return Occupied(numbers, molecules, around, cells, shares)
 
 
 @njit(nogil=True, cache=True, error_model="numpy")

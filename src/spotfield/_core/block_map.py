@@ -31,8 +31,9 @@ _FIRST_WIDTH, _LAST_WIDTH, _LAST_WEIGHT = 0.92, 0.28, 12.0
 _CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.25
 # A molecule counts for its crowding to the power of minus a damping, or deep cells would swallow faint neighbours.
 _ONE_PASS_DAMPING, _FIRST_DAMPING, _LEAST_CROWDING = 0.6, 0.42, 0.17
-# The log-odds that a label is right, from its lead over the runner-up and, if sharpened, its wide kernel's support.
-_ONE_PASS_ODDS, _SHARP_ODDS = (-0.83, 1.65), (-0.3, 0.5, 0.33)
+# The log-odds that a label is right, from its lead over the runner-up and, if sharpened, from its wide kernel's support
+# and how well the panel tells types apart. Sharpening is sure of itself even where whole cells are mistaken.
+_ONE_PASS_ODDS, _SHARP_ODDS = (-0.9, 1.58), (-2.06, 0.44, 0.36, 0.8)
 
 _CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
 _REACH = 2.6
@@ -44,6 +45,7 @@ class Recipe:
     n_types: int
     n_channels: int  # channels past `n_types` are types that the reference lacks
     sharpen: bool
+    separation: float  # log of the nats in a cell between a typical type and its nearest, from 1 to 2.5
     crowding: float  # these three are molecules a pixel
     least_tissue: float
     surely_tissue: float
@@ -147,7 +149,8 @@ class BlockMapper:
             least = np.float32(1e-6 * recipe.crowding)
             lead, support = np.log((found[0] + least) / (np.maximum(found[1], 0) + least)), found[2]
             support = np.log(np.maximum(support / (np.float32(1.001) - support), 1))
-            log_odds = _SHARP_ODDS[0] + _SHARP_ODDS[1] * lead + _SHARP_ODDS[2] * support
+            log_odds = _SHARP_ODDS[1] * lead + _SHARP_ODDS[2] * support
+            log_odds += _SHARP_ODDS[0] + _SHARP_ODDS[3] * recipe.separation
         else:
             decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)
             lead = np.minimum(found[0] - found[1], np.float32(1e6)) * np.float32(to_nats)

@@ -6,7 +6,9 @@ from dask.delayed import Delayed
 from spotfield._core.background import tissue_thresholds
 from spotfield._core.block_map import TISSUE_WIDTH, BlockMapper, Recipe, kernel_size
 from spotfield._core.grid import Grid, Raster, Window
-from spotfield._core.profiles import Signatures
+from spotfield._core.neighbors import serial_blas
+from spotfield._core.profiles import CELL_AREA, Signatures
+from spotfield._core.pruning import frequencies
 from spotfield._core.shards import Neighborhood
 from spotfield._core.simd import lanes_of, padded
 from spotfield._core.tasks import run, share, task
@@ -29,6 +31,14 @@ def _on_cells(window: Window, factor: int) -> Window:
     return Window(*(-(-edge // factor) * factor for edge in window))
 
 
+def _separation(signatures: Signatures, totals: np.ndarray, crowding: float) -> float:
+    roots = np.sqrt(frequencies(signatures.ratios * (totals * signatures.weights).astype(np.float32)))
+    with serial_blas():
+        nats = 4 * (1 - roots @ roots.T) * crowding * CELL_AREA
+    np.fill_diagonal(nats, np.inf)
+    return float(np.log(np.clip(np.median(nats.min(axis=1)), np.e, np.exp(2.5))))
+
+
 def _prepare(
     tiles: Tiles, grid: Grid, bandwidth: float, signatures: Signatures, genes: list[str], n_types: int, sharpen: bool
 ) -> tuple[Recipe, Delayed, np.ndarray]:
@@ -36,10 +46,12 @@ def _prepare(
     sigma, pixel = bandwidth / grid.pixel_size, grid.pixel_size**grid.ndim
     least, surely = tissue_thresholds(tiles, kernel_size(TISSUE_WIDTH * sigma, grid.ndim) * pixel)
     crowding = tiles.crowding() * grid.pixel_size**2 / grid.planes
-    recipe = Recipe(
-        sigma, n_types, len(signatures.ratios), sharpen, crowding, float(least * pixel), float(surely * pixel)
-    )
     positions = positions_in(genes, tiles.genes)
+    separation = _separation(
+        signatures, np.bincount(positions + 1, tiles.gene_totals, len(genes) + 1)[1:], tiles.crowding()
+    )
+    densities = crowding, float(least * pixel), float(surely * pixel)
+    recipe = Recipe(sigma, n_types, len(signatures.ratios), sharpen, separation, *densities)
     # A gene that the signatures lack is no evidence for any type.
     return recipe, share(lanes_of(signatures.table()[positions] * (positions >= 0)[:, None])), positions
 

@@ -18,7 +18,7 @@ _PRIOR = np.float32(2.0)
 # Mixed pixels alone give about this much dispersion. Beyond it labels follow the noise more and more, so what is
 # measured grows only like the root of what there is.
 _USUAL_DISPERSION, _UNDERCOUNT = 0.05, 70.0
-_CELL_AREA = 100.0  # µm²
+CELL_AREA = 100.0  # µm²
 
 
 class Signatures(NamedTuple):
@@ -70,7 +70,7 @@ class Learner:
         dispersion = _UNDERCOUNT * max(self.dispersion - _USUAL_DISPERSION, 0) ** 2
         if dispersion <= 0:
             return
-        in_a_cell = np.median(self.crowding[::7]) * patches.pixels_a_square_micron * _CELL_AREA
+        in_a_cell = np.median(self.crowding[::7]) * patches.pixels_a_square_micron * CELL_AREA
         weights = 1 / (1 + dispersion * in_a_cell * frequencies(self._totals))
         self.weights = (weights / (weights * frequencies(self._totals)).sum()).astype(np.float32)
         self.patches = replace(patches, counts=patches.counts * self.weights[patches.genes])
