@@ -26,7 +26,7 @@ _RETYPE_AFTER = (2, 4)
 _WEED_AFTER = {1: 0.25, 3: 0.55, 5: 0.7}
 _VOTE_AFTER = (4, 7)
 _NEAREST_CELLS = 5  # for each 10 µm of thickness
-_FIRST_BACKGROUND = 0.01
+_FIRST_BACKGROUND, _STRAY_MOLECULES = 0.01, 50.0
 # In µm: what counts as just outside a segment, and how far out faint leaks matter where little else dangles.
 _EDGE, _LEAK_REACH = 0.8, 7.0
 
@@ -176,9 +176,7 @@ class Posterior:
     def _learn_background(self, share: np.ndarray) -> None:
         stray = np.bincount(self.points.gene, self.points.weight * share, len(self.gene_totals))
         self.level = (stray.sum() + 0.5) / max(float(self.exposure.sum(dtype=float)), 1.0)
-        # Some genes are more often adrift than others.
-        odds = stray.sum() / max(self.gene_totals.sum() - stray.sum(), 1)
-        by_gene = (stray + 5) / (np.maximum(self.gene_totals - stray, 0) * odds + 5)
+        by_gene = _adrift(stray, self.gene_totals)
         self.background = (self.level * by_gene).astype(np.float32).take(self.points.gene)
 
     def _learn_types(self) -> None:
@@ -188,6 +186,20 @@ class Posterior:
         for group, kind in zip((self.cells, self.missed), kinds, strict=True):
             _count(group.starts, group.point, group.rate, kind, points.gene, points.weight, self.total, counts)
         self._set_mixture(counts, np.bincount(np.append(kinds[0], kinds[1][self.missed.alive]), minlength=n_types))
+
+
+def _adrift(stray: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """By gene, its frequency in the background over that in cells.
+
+    It is shrunk to a blend of debris, which has the cells' genes, and misreads, which favour no gene.
+    """
+    debris = np.maximum(totals - stray, 0) + 0.5
+    debris /= debris.sum()
+    misreads, share = 1 / max(np.count_nonzero(totals), 1), 0.3
+    for _ in range(10):
+        share *= (stray * misreads / (share * misreads + (1 - share) * debris)).sum() / (stray.sum() + 1)
+    expected = share * misreads / debris + 1 - share
+    return (stray + _STRAY_MOLECULES) / (debris * stray.sum() + _STRAY_MOLECULES / expected)
 
 
 def _z_ranges(z: np.ndarray, segment: np.ndarray, n: int, thickness: float) -> np.ndarray:
