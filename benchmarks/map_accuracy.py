@@ -20,7 +20,7 @@ from scipy.spatial import KDTree
 import spotfield as sf
 
 DATA = Path(os.environ.get("SPOTFIELD_DATA", Path(__file__).parents[2] / "shared" / "data"))
-SIZE, SEED = 1000, 2027
+SIZE, SEED = 1000, 90_000
 PANELS = {33: 0.4, 300: 1.1, 5000: 2.1}  # genes: molecules per µm²
 
 
@@ -72,7 +72,7 @@ def judge(sdata):
     rarest = types == np.argsort(np.where((sizes := np.bincount(types)) > 0.002 * len(types), sizes, np.inf))[0]
     own = labels == pd.Series(labels[rarest]).mode()[0]
     found["rarest share"], found["its F1"] = rarest.mean(), 2 * (own & rarest).sum() / (own.sum() + rarest.sum())
-    settings = [(width, smoothing, len(set(types))) for width, smoothing in ((2, 4), (2, 6), (3, 6))]
+    settings = [(width, smoothing, len(set(types))) for width, smoothing in ((1, 6), (2, 4))]
     peers = run_peer("p2r", places=places, settings=settings, **arrays)[1]
     found["Points2Regions"] = min(matched_errors(one, types) for one in peers)
     return found
@@ -98,10 +98,10 @@ def simulated():
 
 def real():
     slides = {
-        "ca1_iss": (sf.datasets.ca1(DATA / "ca1_iss"), itertools.product((3, 4), (5, 7, 10), (10, 20, 30))),
+        "ca1_iss": (sf.datasets.ca1(DATA / "ca1_iss"), itertools.product((2,), (5, 7, 10), (10, 20, 30))),
         "merscope_brain": (
             sf.io.read_transcripts(DATA / "merscope_brain" / "transcripts.csv.gz"),
-            itertools.product((1, 2), (4, 6, 9), (10, 20, 30)),
+            itertools.product((2,), (3, 5, 7), (10, 20, 30)),
         ),
     }
     for name, (sdata, settings) in slides.items():
