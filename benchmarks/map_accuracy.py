@@ -98,10 +98,10 @@ def simulated():
 
 def real():
     slides = {
-        "ca1_iss": (sf.datasets.ca1(DATA / "ca1_iss"), itertools.product((2,), (5, 7, 10), (10, 20, 30))),
+        "ca1_iss": (sf.datasets.ca1(DATA / "ca1_iss"), itertools.product((2,), (5, 7, 9), (15, 20, 30))),
         "merscope_brain": (
             sf.io.read_transcripts(DATA / "merscope_brain" / "transcripts.csv.gz"),
-            itertools.product((2,), (3, 5, 7), (10, 20, 30)),
+            itertools.product((1,), (5, 7, 10), (10, 15, 20)),
         ),
     }
     for name, (sdata, settings) in slides.items():

@@ -45,11 +45,13 @@ def types(sdata):
     return sdata["maxima_table"].obs["cell_type"].astype(object).fillna("-").to_numpy()
 
 
-def test_normalize_fits_on_the_scale_of_counts_and_discards_clusters(sdata):
+def test_normalize_fits_on_the_scale_of_counts_and_another_model_discards_clusters(sdata):
     table = sdata["maxima_table"]
     sf.pp.normalize(sdata)
     counts = table.X * (4 * np.pi * 2.5**2)
     np.testing.assert_allclose(table.layers["normalized"], fit_normalization(counts).apply(counts), atol=1e-3)
+    assert "cell_type" in table.obs
+    sf.pp.normalize(sdata, method="log")
     assert "cell_type" not in table.obs
     with pytest.raises(ValueError, match=r"Run `tl\.cluster`"):
         sf.tl.curate_clusters(sdata, drop="0")

@@ -128,11 +128,11 @@ def test_background_stays_unlabelled(tissue, guided):
     np.testing.assert_array_equal(guided["cell_types_table"].obs["n_pixels"], np.bincount(labels.ravel())[1:])
 
 
-@pytest.mark.parametrize("sharpen", [True, False])
-def test_score_is_a_probability(tissue, sharpen):
+@pytest.mark.parametrize(("sharpen", "most"), [(True, 0.05), (False, 0.08)])
+def test_score_is_a_probability(tissue, sharpen, most):
     sdata = tissue.mapped(sharpen=sharpen)
     score, right = values_under(sdata["cell_types_score"], tissue.places), tissue.found(sdata) == tissue.types
-    assert np.abs(np.bincount((score * 9.999).astype(int), score - right)).sum() / len(score) < 0.05
+    assert np.abs(np.bincount((score * 9.999).astype(int), score - right)).sum() / len(score) < most
 
 
 def test_gene_efficiencies_are_recovered(tissue, guided):

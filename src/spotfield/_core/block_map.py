@@ -33,7 +33,7 @@ _CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.25
 _ONE_PASS_DAMPING, _FIRST_DAMPING, _LEAST_CROWDING = 0.6, 0.42, 0.17
 # The log-odds that a label is right, from its lead over the runner-up and, if sharpened, from its wide kernel's support
 # and how well the panel tells types apart. Sharpening is sure of itself even where whole cells are mistaken.
-_ONE_PASS_ODDS, _SHARP_ODDS = (-0.9, 1.58), (-1.6, 0.44, 0.36, 0.6)
+_ONE_PASS_ODDS, _SHARP_ODDS = (-0.9, 1.58), (-1.95, 0.44, 0.36, 0.75)
 
 _CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
 _REACH = 2.6
