@@ -58,7 +58,7 @@ class Recipe:
     @property
     def halo(self) -> int:
         """How far, in cells, molecules are read beyond a block. What lies further changes next to nothing."""
-        return int(np.ceil((5.2 if self.sharpen else 3.2) * self.bandwidth / self.factor))
+        return int(np.ceil((4.5 if self.sharpen else 3.2) * self.bandwidth / self.factor))
 
     @property
     def margin(self) -> int:
@@ -116,7 +116,7 @@ class BlockMapper:
         recipe, cells, n_lanes = self.recipe, self.cells, len(self.offsets)
         molecules = near.gather(self.grid.box(block.grown(recipe.halo * recipe.factor)))
         labels = np.zeros((self.grid.planes, *block.shape), np.uint16)
-        found = np.zeros((3, *labels.shape), np.float32)
+        found = np.zeros((3 if recipe.sharpen else 2, *labels.shape), np.float32)
         if not len(molecules):
             return labels, found[0], molecules
         self.pixels.move(block.grown(recipe.margin * recipe.factor))
@@ -153,11 +153,16 @@ class BlockMapper:
             log_odds += _SHARP_ODDS[0] + _SHARP_ODDS[3] * recipe.separation
         else:
             decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)
-            lead = np.minimum(found[0] - found[1], np.float32(1e6)) * np.float32(to_nats)
-            log_odds = _ONE_PASS_ODDS[0] + _ONE_PASS_ODDS[1] * np.log(lead + np.float32(1))
+            log_odds = np.subtract(found[0], found[1], out=found[0])
+            np.minimum(log_odds, 1e6, out=log_odds)
+            log_odds *= to_nats
+            log_odds += 1
+            np.log(log_odds, out=log_odds)
+            log_odds *= _ONE_PASS_ODDS[1]
+            log_odds += _ONE_PASS_ODDS[0]
         if recipe.n_channels > recipe.n_types:
             labels[labels > recipe.n_types] = 0
-        return labels, _probability(log_odds) * (labels > 0), molecules
+        return labels, _probability(labels > 0, log_odds), molecules
 
     def _stencil(self) -> np.ndarray:
         """The weights of a pixel's own, side and corner beliefs, against the blurred beliefs of a cell."""
@@ -173,7 +178,8 @@ class BlockMapper:
         places, in_pixel = self.pixels.pixels(molecules.coords), self.pixels.layer("molecules", clear=True).ravel()
         tally(in_pixel, places, molecules.counts)
         occupied = find_occupied(in_pixel, crowding, layout)
-        own, beliefs = (self.pixels.rows(name, len(occupied.molecules), n_lanes) for name in ("own", "beliefs"))
+        own = self.pixels.rows("own", len(occupied.molecules), n_lanes)
+        beliefs = self.pixels.rows("beliefs", len(own), n_lanes, clear=False)  # row 0 is never written
         deposit(own, occupied.numbers.take(places, mode="clip"), molecules.genes, molecules.counts, self.table)
         exponentiate(own, highest(own, self.offsets), self.offsets, _OWN_POWER)
 
@@ -184,11 +190,14 @@ class BlockMapper:
             around = self._blur(pooled, self.cells.layer("around", n_lanes), step.width)
             pooled = self.cells.layer("pooled", n_lanes, clear=True)
             sigma = step.width * recipe.bandwidth
-            own_share = recipe.factor**2 * (2 * np.pi * sigma**2) ** (-self.grid.ndim / 2)
+            own_share = recipe.factor**2 * (2 * np.pi * sigma**2) ** (-self.grid.ndim / 2) * (step is not _ROUNDS[0])
             weights = occupied.molecules * self._damped(occupied.crowding, step.damping)
             believe(beliefs, own, weights, occupied, around, layout.width, own_share, floor, step.cubed, pooled)
         return around, beliefs, occupied
 
 
-def _probability(log_odds: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-log_odds))
+def _probability(labelled: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
+    """In place, as each pass over a block counts."""
+    np.exp(np.negative(log_odds, out=log_odds), out=log_odds)
+    log_odds += 1
+    return np.divide(labelled, log_odds, out=log_odds)

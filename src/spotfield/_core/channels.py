@@ -17,7 +17,7 @@ def channel_offsets(n_types: int) -> np.ndarray:
 def tally(layer: np.ndarray, pixels: np.ndarray, weights: np.ndarray) -> None:
     """Add each molecule's weight to its pixel of a flat layer."""
     for molecule in range(len(pixels)):
-        layer[pixels[molecule]] += weights[molecule]
+        layer[np.uint64(pixels[molecule])] += weights[molecule]
 
 
 @njit(nogil=True, cache=True)

@@ -55,7 +55,30 @@ def _prepare(normalization: Normalization, shared: np.ndarray, signatures: np.nd
     log_target = normalization.target if normalization.method == "log" else 0.0
     # A gene that the model never saw, -1 in `genes`, counts only towards the total.
     columns = np.vstack([columns, np.zeros_like(columns[:1])])
-    return _Model(terms[genes], columns[genes], absent, float(normalization.clip), float(log_target))
+    # `_project` reads past the end of a row, so empty rows follow the last.
+    return _Model(
+        terms[genes], columns[np.append(genes, [-1] * 8)], absent, float(normalization.clip), float(log_target)
+    )
+
+
+@njit(nogil=True, cache=True)
+def _project(changes: np.ndarray, genes: np.ndarray, n: int, signatures: np.ndarray, sums: np.ndarray) -> None:
+    """The products of `n` genes' values with each column of the signatures, eight columns in registers at a time."""
+    flat = signatures.reshape(-1)
+    for first in range(0, signatures.shape[1], 8):
+        a = b = c = d = e = f = g = h = splat(0.0)
+        for index in range(n):
+            value, at = load(changes, index * LANES), np.uint64(genes[index] * signatures.shape[1] + first)
+            a = multiply_add(splat(flat[at]), value, a)
+            b = multiply_add(splat(flat[at + np.uint64(1)]), value, b)
+            c = multiply_add(splat(flat[at + np.uint64(2)]), value, c)
+            d = multiply_add(splat(flat[at + np.uint64(3)]), value, d)
+            e = multiply_add(splat(flat[at + np.uint64(4)]), value, e)
+            f = multiply_add(splat(flat[at + np.uint64(5)]), value, f)
+            g = multiply_add(splat(flat[at + np.uint64(6)]), value, g)
+            h = multiply_add(splat(flat[at + np.uint64(7)]), value, h)
+        for offset, total in enumerate((a, b, c, d, e, f, g, h)):
+            store(sums, (first + offset) * LANES, total)
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
@@ -80,7 +103,7 @@ def _correlate(
     n_shared, pad = model.signatures[:, -1].sum(), CELL - 1
     vectors = np.zeros((n_genes, LANES), np.float32)
     present, seen = np.empty(n_genes + 1, np.int32), np.zeros(n_genes, np.bool_)
-    sums = np.empty((n_columns + 1, LANES), np.float32)
+    changes, sums = np.empty((n_genes, LANES), np.float32), np.empty((n_columns + 8, LANES), np.float32)
     totals, levels = np.empty(LANES, np.float32), np.empty(LANES, np.float32)
     for block in range(len(blocks)):
         x, y, z = blocks[block, 0], blocks[block, 1], blocks[block, 2]
@@ -107,27 +130,32 @@ def _correlate(
 
         total = maximum(total, splat(1e-3))
         log_total = log(total) * splat(1 / np.log(10))
-        sums[:] = 0
-        squares, clip = splat(0.0), splat(model.clip)
-        for gene in present[:n_present]:
+        squares, clip, is_background = splat(0.0), splat(model.clip), lane_max(total) <= threshold
+        for index in range(n_present):
+            gene = present[index]
             value = load(vectors, gene * LANES)
             store(vectors, gene * LANES, splat(0.0))
             seen[gene] = False
-            if lane_max(total) <= threshold:
+            if is_background:
                 continue
             if model.log_target:
                 value, if_absent = log(value / total * splat(model.log_target) + splat(1.0)), splat(0.0)
             else:
-                terms = model.gene_terms[gene]
-                mean = exp(minimum(multiply_add(splat(terms[1]), log_total, splat(terms[0])), splat(30.0)))
-                precision = splat(1.0) / sqrt(multiply_add(mean * mean, splat(terms[2]), mean))
+                mean = exp(
+                    minimum(
+                        multiply_add(splat(model.gene_terms[gene, 1]), log_total, splat(model.gene_terms[gene, 0])),
+                        splat(30.0),
+                    )
+                )
+                precision = splat(1.0) / sqrt(multiply_add(mean * mean, splat(model.gene_terms[gene, 2]), mean))
                 value = maximum(minimum((value - mean) * precision, clip), splat(0.0) - clip)
                 if_absent = splat(0.0) - minimum(mean * precision, clip)
             change = value - if_absent
             squares = multiply_add(change * (value + if_absent), splat(model.signatures[gene, n_columns - 1]), squares)
-            for column in range(n_columns):
-                added = multiply_add(splat(model.signatures[gene, column]), change, load(sums, column * LANES))
-                store(sums, column * LANES, added)
+            store(changes, index * LANES, change)
+        if is_background:
+            continue
+        _project(changes, present, n_present, model.signatures, sums)
         store(sums, n_columns * LANES, squares)
         store(totals, 0, total)
         store(levels, 0, (log_total - splat(_LOG_TOTALS[0])) * splat(1 / (_LOG_TOTALS[1] - _LOG_TOTALS[0])))
@@ -190,6 +218,5 @@ def correlation_map(
     model = share(_prepare(normalization, shared, signatures, genes))
     labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
     options: dict = {"description": "Cell-type map", "bandwidth": bandwidth, "threshold": threshold, "dtype": dtype}
-    for window, found in tiles.map_windows(_label_window, grid, model, halo=halo_of(bandwidth, grid) + CELL, **options):
-        labels[window.slices], scores[window.slices] = found
+    tiles.fill([labels, scores], _label_window, grid, model, halo=halo_of(bandwidth, grid) + CELL, **options)
     return labels, scores

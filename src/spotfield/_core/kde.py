@@ -48,57 +48,58 @@ def stamps(sigma: float) -> np.ndarray:
     return lanes_of(np.exp(-0.5 * (distance / sigma) ** 2) / (sigma * np.sqrt(2 * np.pi)))
 
 
+@njit(nogil=True, cache=True, inline="always")
+def _place(coordinate: float, origin: float, inverse_size: float, n_stamps: int) -> tuple[int, int]:
+    position = (coordinate - origin) * inverse_size
+    pixel = np.floor(position)
+    return int(pixel), min(int((position - pixel) * n_stamps), n_stamps - 1)
+
+
 @njit(nogil=True, cache=True)
 def locate(coords: np.ndarray, origin: np.ndarray, pixel_size: float, n_stamps: int) -> tuple[np.ndarray, np.ndarray]:
     """Each molecule's pixel on the grid and its row of `stamps`, for x, y and z."""
     pixels = np.zeros((len(coords), 3), np.int32)
     rows = np.zeros((len(coords), 3), np.int32)
-    inverse = 1 / pixel_size
     for row in range(len(coords)):
         for axis in range(coords.shape[1]):
-            position = (coords[row, axis] - origin[axis]) * inverse
-            pixel = np.floor(position)
-            pixels[row, axis] = pixel
-            rows[row, axis] = min(int((position - pixel) * n_stamps), n_stamps - 1)
+            pixels[row, axis], rows[row, axis] = _place(coords[row, axis], origin[axis], 1 / pixel_size, n_stamps)
     return pixels, rows
 
 
 @njit(nogil=True, cache=True)
 def _stamp(
     image: np.ndarray,
-    pixels: np.ndarray,
-    rows: np.ndarray,
+    window: Window,
+    coords: np.ndarray,
     counts: np.ndarray,
+    origin: np.ndarray,
+    pixel_size: float,
     table: np.ndarray,
     radius: int,
-    top: int,
-    left: int,
-    ndim: int,
 ) -> None:
     planes, height, width = image.shape
-    row_length = table.shape[1]
-    for molecule in range(len(pixels)):
-        x, y, z = pixels[molecule, 0] - left - radius, pixels[molecule, 1] - top - radius, pixels[molecule, 2]
+    (n_stamps, row_length), inverse, is_deep = table.shape, 1 / pixel_size, coords.shape[1] == 3
+    for molecule in range(len(coords)):
+        x, x_row = _place(coords[molecule, 0], origin[0], inverse, n_stamps)
+        y, y_row = _place(coords[molecule, 1], origin[1], inverse, n_stamps)
+        z, z_row = _place(coords[molecule, 2], origin[2], inverse, n_stamps) if is_deep else (0, 0)
+        x, y = x - window.left - radius, y - window.top - radius
         if x < 0 or y < 0 or x + 2 * radius >= width or y + 2 * radius >= height:
             continue
         for plane in range(max(z - radius, 0), min(z + radius + 1, planes)):
-            weight = counts[molecule]
-            if ndim == 3:
-                weight *= table[rows[molecule, 2], plane - z + radius]
+            weight = counts[molecule] * table[z_row, plane - z + radius] if is_deep else counts[molecule]
             for lane in range(0, 2 * radius + 1, 8):
-                across = load(table, rows[molecule, 0] * row_length + lane) * splat(weight)
+                across = load(table, x_row * row_length + lane) * splat(weight)
                 at = (plane * height + y) * width + x + lane
-                down = np.uint64(rows[molecule, 1])
                 for line in range(np.uint64(2 * radius + 1)):
-                    add_eight(image, at, splat(table[down, line]) * across)
+                    add_eight(image, at, splat(table[np.uint64(y_row), line]) * across)
                     at += width
 
 
 def _add_stamps(image: np.ndarray, window: Window, molecules: Molecules, grid: Grid, sigma: float) -> None:
     """Stamp those molecules whose whole kernel fits in `image`, which covers `window`."""
-    table = stamps(sigma)
-    pixels, rows = locate(molecules.coords, np.array(grid.origin), grid.pixel_size, len(table))
-    _stamp(image, pixels, rows, molecules.counts, table, radius_of(sigma), window.top, window.left, grid.ndim)
+    place = np.array(grid.origin), grid.pixel_size
+    _stamp(image, window, molecules.coords, molecules.counts, *place, stamps(sigma), radius_of(sigma))
 
 
 def halo_of(bandwidth: float, grid: Grid) -> int:
@@ -130,10 +131,7 @@ def density(tiles: Tiles, grid: Grid, bandwidth: float) -> np.ndarray:
     """The estimate for all molecules together on a whole grid."""
     result = np.zeros(grid.shape, np.float32)
     halo = halo_of(bandwidth, grid)
-    for window, values in tiles.map_windows(
-        density_window, grid, halo=halo, description="Density", bandwidth=bandwidth
-    ):
-        result[window.slices] = values
+    tiles.fill([result], density_window, grid, halo=halo, description="Density", bandwidth=bandwidth)
     return result
 
 

@@ -83,8 +83,7 @@ def likelihood_map(
     side = _block_side(grid, recipe)
     windows = list(grid.whole.split(max(round(settings.tile_size / side), 1) * side))
     options: dict = {"description": "Cell-type map", "windows": windows, "recipe": recipe, "dtype": dtype}
-    for window, found in tiles.map_windows(_label_window, grid, table, halo=recipe.margin * recipe.factor, **options):
-        labels[window.slices], scores[window.slices] = found
+    tiles.fill([labels, scores], _label_window, grid, table, halo=recipe.margin * recipe.factor, **options)
     return labels, scores
 
 

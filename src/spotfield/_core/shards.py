@@ -49,7 +49,7 @@ def counting_order(keys: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarra
     for row in range(len(keys)):
         key = keys[row]
         if key >= 0:
-            order[free[key]] = row
+            order[np.uint64(free[key])] = row
             free[key] += 1
     return order, starts
 
@@ -57,15 +57,15 @@ def counting_order(keys: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarra
 @njit(nogil=True, cache=True)
 def _bounds(coords: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.empty(coords.shape[1]), np.empty(coords.shape[1])
-    for axis in range(coords.shape[1]):
-        least, most = np.inf, -np.inf
-        for row in range(len(coords)):
-            value = coords[row, axis]
-            if used[row] and value < least:
-                least = value
-            if used[row] and value > most:
-                most = value
-        low[axis], high[axis] = least, most
+    low_x = low_y = low_z = np.inf
+    high_x = high_y = high_z = -np.inf
+    last = coords.shape[1] - 1
+    for row in range(len(coords)):
+        if used[row]:
+            x, y, z = coords[row, 0], coords[row, 1], coords[row, last]
+            low_x, low_y, low_z = min(low_x, x), min(low_y, y), min(low_z, z)
+            high_x, high_y, high_z = max(high_x, x), max(high_y, y), max(high_z, z)
+    low[0], low[1], low[last], high[0], high[1], high[last] = low_x, low_y, low_z, high_x, high_y, high_z
     return low, high
 
 
@@ -75,7 +75,7 @@ def _quantise(
 ) -> tuple[np.ndarray, np.ndarray]:
     ticks = np.empty(coords.shape, np.int32)
     keys = np.empty(len(coords), np.int32)
-    for row in range(len(coords)):
+    for row in range(np.uint64(len(coords))):
         if not used[row]:
             keys[row] = -1
             continue
@@ -122,8 +122,8 @@ def _bin_keys(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, int]:
 
 @njit(nogil=True, cache=True)
 def _select(
-    ticks: np.ndarray, starts: np.ndarray, corner_x: float, corner_y: float, box: Box
-) -> tuple[np.ndarray, np.ndarray]:
+    ticks: np.ndarray, genes: np.ndarray, starts: np.ndarray, corner_x: float, corner_y: float, box: Box
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     first_column = max(int(np.floor((box[0] - corner_x) / BIN_MICRONS)), 0)
     first_row = max(int(np.floor((box[1] - corner_y) / BIN_MICRONS)), 0)
     end_column = min(int(np.ceil((box[2] - corner_x) / BIN_MICRONS)), BINS_PER_SIDE)
@@ -131,18 +131,19 @@ def _select(
     most = 0
     for bin_row in range(first_row, end_row):
         most += starts[bin_row * BINS_PER_SIDE + end_column] - starts[bin_row * BINS_PER_SIDE + first_column]
-    rows = np.empty(most, np.int64)
+    rows, found = np.empty(most, np.int32), np.empty(most, np.uint16)
     coords = np.empty((most, ticks.shape[1]))
-    n = 0
+    n = np.uint64(0)
     for bin_row in range(first_row, end_row):
-        for row in range(starts[bin_row * BINS_PER_SIDE + first_column], starts[bin_row * BINS_PER_SIDE + end_column]):
+        line = bin_row * BINS_PER_SIDE
+        for row in range(np.uint64(starts[line + first_column]), np.uint64(starts[line + end_column])):
             x = corner_x + ticks[row, 0] / TICKS_PER_MICRON
             y = corner_y + ticks[row, 1] / TICKS_PER_MICRON
-            rows[n], coords[n, 0], coords[n, 1] = row, x, y
+            rows[n], found[n], coords[n, 0], coords[n, 1] = row, genes[row], x, y
             if ticks.shape[1] == 3:
                 coords[n, 2] = ticks[row, 2] / TICKS_PER_MICRON
-            n += (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
-    return rows[:n], coords[:n]
+            n += np.uint64((x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3]))
+    return rows[:n], found[:n], coords[:n]
 
 
 class Shard:
@@ -177,11 +178,11 @@ class Shard:
         return box[0] < x + SHARD_MICRONS and box[2] > x and box[1] < y + SHARD_MICRONS and box[3] > y
 
     def select(self, box: Box) -> Columns:
-        rows, coords = _select(np.asarray(self.columns["ticks"]), np.asarray(self.starts), *self.corner, box)
-        others = {name: column for name, column in self.columns.items() if name != "ticks"}
-        return {"coords": coords} | {
-            name: np.asarray(column).take(rows, mode="clip") for name, column in others.items()
-        }
+        columns = {name: np.asarray(column) for name, column in self.columns.items()}
+        rows, genes, coords = _select(
+            columns.pop("ticks"), columns.pop("gene"), np.asarray(self.starts), *self.corner, box
+        )
+        return {"coords": coords, "gene": genes} | {name: one.take(rows, mode="clip") for name, one in columns.items()}
 
 
 class Molecules:

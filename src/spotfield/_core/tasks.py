@@ -15,16 +15,28 @@ import dask.base
 import dask.local
 import dask.threaded
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, Task, TaskRef
 from tqdm.auto import tqdm
 
 from spotfield._settings import settings
 
 
 def task(function: Callable[..., Any], *inputs: Any, **constants: Any) -> Delayed:
-    """One call of `function`. `inputs` may hold other tasks; dask does not look inside `constants`."""
+    """One call of `function`. Each of `inputs` is a value or another task; dask looks inside none of them."""
+    # Built directly, as `dask.delayed` takes as long to search its arguments as a small tile takes to compute.
     name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-    return dask.delayed(partial(function, **constants), name=name, traverse=False)(*inputs, dask_key_name=name)
+    arguments = [TaskRef(one.key) if isinstance(one, Delayed) else DataNode(None, one) for one in inputs]
+    layers: dict = {name: MaterializedLayer({name: Task(name, partial(function, **constants), *arguments)})}
+    needs: dict = {name: set()}
+    for one in (one for one in inputs if isinstance(one, Delayed)):
+        (layer,), graph = one.__dask_layers__(), one.dask
+        graph = graph if isinstance(graph, HighLevelGraph) else HighLevelGraph.from_collections(layer, graph)
+        layers.update(graph.layers)
+        needs.update(graph.dependencies)
+        needs[name].add(layer)
+    return Delayed(name, HighLevelGraph(layers, needs))
 
 
 def share(value: Any) -> Delayed:
@@ -67,6 +79,19 @@ def keep(tasks: Sequence[Delayed], description: str | None = None) -> list[Delay
     if (client := active_client()) is not None:
         return client.persist(list(tasks), optimize_graph=False)
     return [share(result) for result in run(tasks, description)]
+
+
+def keep_and_report(tasks: Sequence[Delayed], description: str) -> tuple[list[Delayed], list]:
+    """`keep` tasks that return a pair, and fetch the second of each, which is small."""
+    if active_client() is not None:
+        kept = keep(tasks)
+        return kept, list(run([task(_second, one) for one in kept], description))
+    pairs = list(run(tasks, description))
+    return [share(pair) for pair in pairs], [report for _, report in pairs]
+
+
+def _second(pair: tuple) -> Any:
+    return pair[1]
 
 
 class Spool:

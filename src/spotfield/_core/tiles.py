@@ -24,7 +24,7 @@ from spotfield._core.shards import (
     check_extent,
     split_by_shard,
 )
-from spotfield._core.tasks import Spool, active_client, keep, load, run, task
+from spotfield._core.tasks import Spool, active_client, keep_and_report, load, run, task
 from spotfield._settings import settings
 
 MAX_GENES = 65_535
@@ -75,10 +75,6 @@ def _split(rows: Rows, spool: Spool) -> tuple[dict[ShardKey, Any], BatchSummary]
 
 def _nbytes(columns: Columns) -> int:
     return sum(column.nbytes for column in columns.values())
-
-
-def _second(pair: tuple) -> Any:
-    return pair[1]
 
 
 def _piece(split: tuple, key: ShardKey) -> Any:
@@ -181,6 +177,37 @@ class Tiles:
                 tasks[window] = task(function, near, *inputs, window=window, grid=grid, **constants)
         return zip(tasks, run(list(tasks.values()), description), strict=True)
 
+    def fill(
+        self, rasters: Sequence[np.ndarray], function: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> None:
+        """Like `map_windows`, for a function that returns a window of each of the `rasters`."""
+        target = _Rasters(rasters)
+        for window, parts in self.map_windows(_filled, *arguments, compute=function, target=target, **options):
+            if parts is not None:
+                target.write(window, parts)
+
+
+class _Rasters:
+    """Threads write their windows straight in. A copy in another process has no arrays, and hands them back."""
+
+    def __init__(self, arrays: Sequence[np.ndarray] | None) -> None:
+        self.arrays = arrays
+
+    def __reduce__(self) -> tuple:
+        return _Rasters, (None,)
+
+    def write(self, window: Window, parts: Sequence[np.ndarray]) -> Sequence[np.ndarray] | None:
+        if self.arrays is None:
+            return parts
+        for array, part in zip(self.arrays, parts, strict=True):
+            array[window.slices] = part
+        return None
+
+
+def _filled(*inputs: Any, compute: Callable[..., Any], target: _Rasters, window: Window, **constants: Any) -> Any:
+    parts = compute(*inputs, window=window, **constants)
+    return target.write(window, parts if isinstance(parts, tuple) else (parts,))
+
 
 def tile_rows(
     batches: Sequence[Delayed], genes: Sequence[str] | None, check: Callable[[list[BatchSummary]], None]
@@ -191,8 +218,7 @@ def tile_rows(
     """
     pieces_spool, shards_spool = Spool(), Spool()
     splitting = [task(_split, batch, spool=pieces_spool) for batch in batches]
-    splits = keep(splitting, "Reading molecules")
-    summaries: list[BatchSummary] = list(run([task(_second, split) for split in splits], "Reading molecules"))
+    splits, summaries = keep_and_report(splitting, "Reading molecules")
     check(summaries)
     bounds = np.array([summary.bounds for summary in summaries if summary.bounds is not None])
     check_extent(bounds[:, 0].min(axis=0), bounds[:, 1].max(axis=0))
@@ -226,9 +252,8 @@ def tile_rows(
         own = {"recodings": [recodings[index] for index in sources], "offsets": [offsets[index] for index in sources]}
         return task(_merge, *pieces, key=key, spool=shards_spool, **own)
 
-    shards = keep([merged(key, splits) for key in keys], "Sorting molecules")
+    shards, reports = keep_and_report([merged(key, splits) for key in keys], "Sorting molecules")
     lasting = [merged(key, splitting) for key in keys] if active_client() else shards
-    reports = run([task(_second, shard) for shard in shards], "Sorting molecules")
     shard_bounds, checksums, bin_counts = zip(*reports, strict=True)
     del splits
     if offsets[-1] > _MANY_ROWS:

@@ -14,7 +14,7 @@ from spotfield._core.correlation import correlation_map
 from spotfield._core.grid import Raster, count_labels
 from spotfield._core.likelihood import likelihood_map
 from spotfield._core.normalization import Normalization
-from spotfield._core.patches import sample_patches
+from spotfield._core.patches import learning_size, sample_patches
 from spotfield._core.profiles import Learner, Signatures
 from spotfield._core.reference import as_ratios, find_unknown, fit_efficiencies
 from spotfield._core.refinement import refine_signatures
@@ -31,7 +31,6 @@ from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
 
 _STEP = "tl.map_cell_types"
-_FITTING_MOLECULES = 200_000
 _MOST_TYPES = 2_000
 
 
@@ -229,7 +228,9 @@ def _refined_signatures(sdata: SpatialData, clusters: Clusters, seed: int) -> _S
 def _fitted_signatures(
     reference: Reference, slides: list[Tiles], bandwidth: float, fit: bool, seed: int
 ) -> _Signatures:
-    learner = Learner(sample_patches(slides, reference.genes, bandwidth, _FITTING_MOLECULES, seed))
+    learner = Learner(
+        sample_patches(slides, reference.genes, bandwidth, learning_size(len(reference.genes)) // 20 + 20_000, seed)
+    )
     if fit:
         ratios, efficiencies = fit_efficiencies(learner, reference.profiles)
         if len(unknown := find_unknown(learner, ratios)):
