@@ -73,9 +73,9 @@ def test_cluster_with_a_worker_killed_in_mid_run(tissue, expected, tmp_path):
     tissue(4).write(tmp_path / "input.zarr")
     marker = str(tmp_path / "killed")
 
-    class DiesWhileMapping(WorkerPlugin):
+    class DiesWhileSampling(WorkerPlugin):
         def transition(self, key, start, finish, **_):
-            if finish == "executing" and str(key).startswith("label_window"):
+            if finish == "executing" and str(key).startswith("vectors_window"):
                 try:
                     os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
                 except FileExistsError:
@@ -84,7 +84,7 @@ def test_cluster_with_a_worker_killed_in_mid_run(tissue, expected, tmp_path):
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        client.register_plugin(DiesWhileMapping())
+        client.register_plugin(DiesWhileSampling())
         sdata = analyse(read_zarr(tmp_path / "input.zarr"))
     assert os.path.exists(marker)
     # Read after the cluster has closed: no result may depend on its memory.
