@@ -13,7 +13,7 @@ import numpy as np
 
 from spotfield._core.beliefs import Layout, Occupied, believe, decide, find_occupied
 from spotfield._core.canvas import Canvas, gaussian_weights
-from spotfield._core.channels import channel_offsets, deposit, exponentiate, highest, tally
+from spotfield._core.channels import channel_offsets, deposit, exponentiate, highest, share_out, tally
 from spotfield._core.grid import Grid, Window
 from spotfield._core.shards import Molecules, Neighborhood
 
@@ -107,9 +107,8 @@ class BlockMapper:
             inside = np.convolve(np.ones(len(density), np.float32), deep)[len(deep) // 2 :][: len(density)]
         return (density / (inside[:, None] * self.recipe.factor**2)).ravel()
 
-    def _damped(self, crowding: np.ndarray, damping: float) -> np.ndarray:
-        relative = np.abs(crowding) * np.float32(1 / self.recipe.crowding) + np.float32(_LEAST_CROWDING)
-        return np.exp(np.log(relative) * np.float32(-damping))
+    def _log_relative(self, crowding: np.ndarray) -> np.ndarray:
+        return np.log(np.abs(crowding) * np.float32(1 / self.recipe.crowding) + np.float32(_LEAST_CROWDING))
 
     def label(self, near: Neighborhood, block: Window) -> tuple[np.ndarray, np.ndarray, Molecules]:
         """Labels from 1 and their probabilities, as (z, y, x), and the molecules that were read."""
@@ -127,7 +126,8 @@ class BlockMapper:
         crowding = self._density(in_cell, "crowding", _CROWDING_WIDTH)
         density = self._density(in_cell, "tissue", TISSUE_WIDTH)
 
-        damping = self._damped(crowding, _FIRST_DAMPING if recipe.sharpen else _ONE_PASS_DAMPING)
+        log_crowding = self._log_relative(crowding)
+        damping = np.exp(log_crowding * -(_FIRST_DAMPING if recipe.sharpen else _ONE_PASS_DAMPING))
         evidence = cells.layer("wide", n_lanes, clear=True)
         weights = molecules.counts * damping.take(places, mode="clip")
         deposit(evidence.reshape(-1, n_lanes), places, molecules.genes, weights, self.table)
@@ -142,9 +142,10 @@ class BlockMapper:
 
         place = (tissue, layout, recipe.margin * recipe.factor, self.offsets)
         if recipe.sharpen:
-            wide /= exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)[:, None]
-            first = in_cell.ravel() * self._damped(crowding, _ROUNDS[0].damping)
-            around, beliefs, occupied = self._sharpened(molecules, wide, first, crowding, layout)
+            sums = exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)
+            first = in_cell.ravel() * np.exp(log_crowding * -_ROUNDS[0].damping)
+            share_out(wide, sums, first, cells.layer("pooled", n_lanes))
+            around, beliefs, occupied = self._sharpened(molecules, crowding, layout)
             decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, labels, found)
             least = np.float32(1e-6 * recipe.crowding)
             lead, support = np.log((found[0] + least) / (np.maximum(found[1], 0) + least)), found[2]
@@ -171,9 +172,9 @@ class BlockMapper:
         return (height * np.exp(-np.arange(3) / (2 * sigma**2))).astype(np.float32)
 
     def _sharpened(
-        self, molecules: Molecules, support: np.ndarray, first: np.ndarray, crowding: np.ndarray, layout: Layout
+        self, molecules: Molecules, crowding: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, Occupied]:
-        """The occupied pixels' beliefs, and those around them. The cells start with `first` times their `support`."""
+        """The beliefs around the occupied pixels and their own, from the cells' first ones in the layer "pooled"."""
         recipe, n_lanes = self.recipe, len(self.offsets)
         places, in_pixel = self.pixels.pixels(molecules.coords), self.pixels.layer("molecules", clear=True).ravel()
         tally(in_pixel, places, molecules.counts)
@@ -184,14 +185,14 @@ class BlockMapper:
         exponentiate(own, highest(own, self.offsets), self.offsets, _OWN_POWER)
 
         pooled = self.cells.layer("pooled", n_lanes)
-        np.multiply(support, first[:, None], out=pooled.reshape(-1, n_lanes))
+        log_crowding = self._log_relative(occupied.crowding)
         floor = _FLOOR * recipe.crowding * recipe.factor**2
         for step in _ROUNDS:
             around = self._blur(pooled, self.cells.layer("around", n_lanes), step.width)
-            pooled = self.cells.layer("pooled", n_lanes, clear=True)
+            pooled = self.cells.layer("pooled", n_lanes, clear=step is not _ROUNDS[-1])
             sigma = step.width * recipe.bandwidth
             own_share = recipe.factor**2 * (2 * np.pi * sigma**2) ** (-self.grid.ndim / 2) * (step is not _ROUNDS[0])
-            weights = occupied.molecules * self._damped(occupied.crowding, step.damping)
+            weights = occupied.molecules * np.exp(log_crowding * -step.damping)
             believe(beliefs, own, weights, occupied, around, layout.width, own_share, floor, step.cubed, pooled)
         return around, beliefs, occupied
 

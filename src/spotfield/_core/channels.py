@@ -54,3 +54,15 @@ def exponentiate(layer: np.ndarray, tops: np.ndarray, offsets: np.ndarray, power
             total += value
         sums[row] = lane_sum(total)
     return sums
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def share_out(layer: np.ndarray, sums: np.ndarray, weights: np.ndarray, shared: np.ndarray) -> None:
+    """Divide each row by its sum, and write it times its weight to `shared`."""
+    width = layer.shape[1]
+    for row in range(len(layer)):
+        inverse = splat(np.float32(1) / sums[row])
+        for at in range(row * width, (row + 1) * width, LANES):
+            value = load(layer, at) * inverse
+            store(layer, at, value)
+            store(shared, at, value * splat(weights[row]))
