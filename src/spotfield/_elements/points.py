@@ -18,6 +18,7 @@ from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 
 from spotfield._core.checks import check_choice, listed
+from spotfield._core.memory import release_freed
 from spotfield._core.shards import Columns
 from spotfield._core.tasks import active_client, task
 from spotfield._core.tiles import BatchSummary, Rows, Tiles, tile_rows
@@ -27,6 +28,7 @@ from spotfield._elements.frame import Frame, flattened, matrices, shared_system
 from spotfield._elements.keys import resolve_points
 from spotfield._settings import logger, settings
 
+_MANY_ROWS = 500_000
 _GENE_COLUMNS = ("gene", "feature_name", "target", "genes", "gene_name", "geneid", "genename")
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
@@ -237,6 +239,9 @@ class Slide:
 
 def with_columns(batch: Batch, columns: Mapping[str, Any]) -> pd.DataFrame:
     """A batch's frame with more columns, given as arrays so that no index is aligned."""
+    if len(batch.frame) > _MANY_ROWS:
+        # This runs while a slide is written, when freed partitions would otherwise pile up.
+        release_freed()
     frame = batch.frame.assign(**columns)
     frame.attrs = {}
     return frame

@@ -26,7 +26,7 @@ def _chunked(array: np.ndarray) -> da.Array:
     name = f"raster-{uuid.uuid4().hex}"
     keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
     blocks: list = [array[index] for index in da.core.slices_from_chunks(chunks)]
-    if array.nbytes > settings.memory_budget / 2:
+    if array.nbytes > settings.memory_budget / 5:
         spool = Spool(0)
         blocks = [(partial(load, spool.put(block, block.nbytes), mapped=False),) for block in blocks]
     return da.Array(dict(zip(keys, blocks, strict=True)), name, chunks, meta=array[(slice(0),) * array.ndim])
