@@ -185,7 +185,7 @@ class Patches:
 
         That far apart they share a cell but hardly a nucleus, so this measures how cells of one type differ.
         """
-        strips = self.strips[: np.searchsorted([strip.start for strip in self.strips], 80_000)]
+        strips = self.strips[: np.searchsorted([strip.start for strip in self.strips], 150_000)]
         strip_size, n_types = int(np.prod(self.canvas.shape)), max(int(labels.max()) + 1, 1)
         by_type, pairs, shared = np.zeros((n_types, self.n_genes)), np.zeros(n_types), np.zeros(self.n_genes)
         for strip in strips:

@@ -228,9 +228,9 @@ def _refined_signatures(sdata: SpatialData, clusters: Clusters, seed: int) -> _S
 def _fitted_signatures(
     reference: Reference, slides: list[Tiles], bandwidth: float, fit: bool, seed: int
 ) -> _Signatures:
-    learner = Learner(
-        sample_patches(slides, reference.genes, bandwidth, learning_size(len(reference.genes)) // 20 + 20_000, seed)
-    )
+    # On a small panel the sample must also show how cells of one type differ.
+    n_molecules = 200_000 if len(reference.genes) < 100 else learning_size(len(reference.genes)) // 20 + 20_000
+    learner = Learner(sample_patches(slides, reference.genes, bandwidth, n_molecules, seed))
     if fit:
         ratios, efficiencies = fit_efficiencies(learner, reference.profiles)
         if len(unknown := find_unknown(learner, ratios)):
