@@ -1,6 +1,7 @@
 import tracemalloc
 from itertools import pairwise
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -181,7 +182,8 @@ def test_a_huge_extent_is_refused_in_little_memory(clean, factor):
     frame = molecules()[::100]
     sdata = as_sdata(frame.assign(x=frame.x * factor, y=frame.y * factor))
     tracemalloc.start()
-    with refused(sdata, "past the limit.*microns_per_unit"):
+    # Other threads would outlive the error, and Python crashes if one allocates while tracing stops.
+    with dask.config.set(scheduler="synchronous"), refused(sdata, "past the limit.*microns_per_unit"):
         sf.tl.ssam(sdata)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
