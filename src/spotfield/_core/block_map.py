@@ -15,6 +15,7 @@ from spotfield._core.beliefs import Layout, Occupied, believe, decide, find_occu
 from spotfield._core.canvas import Canvas, gaussian_weights
 from spotfield._core.channels import channel_offsets, deposit, exponentiate, highest, share_out, tally
 from spotfield._core.grid import Grid, Window
+from spotfield._core.kde import kernel_size
 from spotfield._core.shards import Molecules, Neighborhood
 
 
@@ -77,11 +78,6 @@ def _kernel(sigma: float, factor: int) -> _Kernel:
     blurred = factor**2 / 12 + (factor**2 / 6 if factor > 1 else 0)
     flat = gaussian_weights(float(np.sqrt(max(sigma**2 - blurred, 0))) / factor, _REACH)
     return _Kernel(flat, gaussian_weights(sigma, _REACH))
-
-
-def kernel_size(sigma: float, ndim: int) -> float:
-    """The effective number of pixels under a kernel."""
-    return float((4 * np.pi * sigma**2) ** (ndim / 2))
 
 
 class BlockMapper:

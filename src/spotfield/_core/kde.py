@@ -35,9 +35,14 @@ def paper_thresholds(bandwidth: float, grid: Grid) -> tuple[float, float]:
     return gene * height, total * height
 
 
+def kernel_size(sigma: float, ndim: int) -> float:
+    """The effective number of pixels under a kernel of `sigma` pixels."""
+    return float((4 * np.pi * sigma**2) ** (ndim / 2))
+
+
 def count_scale(bandwidth: float, grid: Grid) -> float:
     """The kernel's effective size in pixels. A field value times this has a count's variance."""
-    return float((4 * np.pi * (bandwidth / grid.pixel_size) ** 2) ** (grid.ndim / 2))
+    return kernel_size(bandwidth / grid.pixel_size, grid.ndim)
 
 
 @cache

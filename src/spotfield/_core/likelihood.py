@@ -4,8 +4,9 @@ import numpy as np
 from dask.delayed import Delayed
 
 from spotfield._core.background import tissue_thresholds
-from spotfield._core.block_map import TISSUE_WIDTH, BlockMapper, Recipe, kernel_size
+from spotfield._core.block_map import TISSUE_WIDTH, BlockMapper, Recipe
 from spotfield._core.grid import Grid, Raster, Window
+from spotfield._core.kde import kernel_size
 from spotfield._core.neighbors import serial_blas
 from spotfield._core.profiles import CELL_AREA, Signatures
 from spotfield._core.pruning import frequencies

@@ -22,6 +22,7 @@ from spotfield._core.memory import release_freed
 from spotfield._core.shards import Columns
 from spotfield._core.tasks import active_client, task
 from spotfield._core.tiles import BatchSummary, Rows, Tiles, tile_rows
+from spotfield._core.vendors import COUNT_COLUMNS
 from spotfield._elements import units
 from spotfield._elements.batches import FILTER_COLUMNS, Batch, as_text
 from spotfield._elements.frame import Frame, flattened, matrices, shared_system
@@ -171,7 +172,7 @@ class Slide:
         return 1 if active_client() else -(-CPU_COUNT // n_partitions)
 
     def _tile(self, batches: list[Delayed], extra: Callable[..., Columns] | None = None, inputs: tuple = ()) -> Tiles:
-        weighted = any(name in points.columns for name in FILTER_COLUMNS[2:] for points in self.points.values())
+        weighted = any(name in points.columns for name in COUNT_COLUMNS for points in self.points.values())
         options = {"extra": extra, "weighted": weighted, "numbered": extra is not None}
         tiles = tile_rows([task(_rows, batch, *inputs, **options) for batch in batches], self.genes, self._check)
         if absent := [gene for gene, total in zip(tiles.genes, tiles.gene_totals, strict=True) if not total]:
