@@ -12,8 +12,8 @@ import pandas as pd
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
-from spotfield._core.clustering import cluster_vectors
-from spotfield._core.normalization import fit_normalization
+from spotfield._core.vectors.clustering import cluster_vectors
+from spotfield._core.vectors.normalization import fit_normalization
 
 
 def agreement(folder, kind):

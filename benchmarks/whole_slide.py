@@ -11,7 +11,7 @@ import shapely
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel
 
-from spotfield._core.tissue import draw_tissue, draw_types
+from spotfield._core.simulate.tissue import draw_tissue, draw_types
 
 
 def write_slide(path, *, n_blocks, n_genes, **options):

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -10,35 +11,71 @@ import spotfield as sf
 
 SOURCE = Path(sf.__file__).parent
 PUBLIC = ["pp", "tl", "get", "metrics", "pl", "io", "datasets"]
-LEVELS = {"_settings": 0, "_core": 1, "_elements": 2, **dict.fromkeys(PUBLIC, 3), "_cli": 4}
+# From the bottom up. A folder imports only itself and those before it.
+ROOMS = [
+    "_settings",
+    *(f"_core.{name}" for name in ("runtime", "geometry", "molecules", "field", "vectors", "signatures")),
+    *(f"_core.{name}" for name in ("type_map", "domains", "cells", "simulate")),
+    *(f"_elements.{name}" for name in ("store", "points", "maps", "references", "segmentation")),
+    *("pp", "tl", "get", "metrics", "pl", "io", "datasets", "_report", "_cli"),
+]
+MODULES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
 FUNCTIONS = {
     f"{space}.{name}": getattr(getattr(sf, space), name) for space in PUBLIC for name in getattr(sf, space).__all__
 }
 
 
-def imports(package):
-    for path in (SOURCE / package).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((path.name, [*node.module.split("."), alias.name]) for alias in node.names)
+def imports(module):
+    """The dotted names that a module imports, also inside functions and for types alone."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", ["_core", "_elements", *PUBLIC])
-def test_imports_run_downward(package):
-    ours = [(file, parts) for file, parts in imports(package) if parts[0] == "spotfield"]
-    assert ours
-    assert not [(file, parts) for file, parts in ours if LEVELS[parts[1]] > LEVELS[package]]
+def our_imports(module):
+    for name in imports(module):
+        if name.startswith("spotfield."):
+            name = name.removeprefix("spotfield.")
+            parent = name.rpartition(".")[0]
+            yield next(one for one in (name, f"{name}.__init__", parent, f"{parent}.__init__") if one in MODULES)
+
+
+def modules_in(folder):
+    return [module for module in MODULES if f"{module}.".startswith(f"{folder}.")]
+
+
+def test_every_module_is_in_a_room_that_says_what_it_does():
+    housed = {module for room in ROOMS for module in modules_in(room)}
+    assert set(MODULES) - housed == {"__init__", "__main__", "_core.__init__", "_elements.__init__"}
+    for room in ROOMS[1:]:
+        assert ast.get_docstring(ast.parse(MODULES[f"{room}.__init__"].read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_imports_run_downward(room):
+    allowed = {module for lower in ROOMS[: ROOMS.index(room) + 1] for module in modules_in(lower)}
+    assert modules_in(room)
+    assert not [(module, name) for module in modules_in(room) for name in our_imports(module) if name not in allowed]
+
+
+def test_there_is_no_import_cycle():
+    order = graphlib.TopologicalSorter({module: set(our_imports(module)) for module in MODULES}).static_order()
+    assert set(order) == set(MODULES)
 
 
 def test_core_knows_no_containers_or_plots():
-    assert not [one for one in imports("_core") if one[1][0] in ("spatialdata", "anndata", "matplotlib", "scanpy")]
+    libraries = {name.split(".")[0] for module in modules_in("_core") for name in imports(module)}
+    assert "numba" in libraries
+    assert not libraries & {"spatialdata", "anndata", "matplotlib", "scanpy"}
 
 
-def test_command_line_uses_public_calls_alone():
-    ours = [parts for _, parts in imports("_cli") if parts[0] == "spotfield" and parts[1:2] != ["_cli"]]
-    assert not [parts for parts in ours if any(part.startswith("_") for part in parts)]
+def test_command_line_and_report_use_public_calls_alone():
+    own = [*modules_in("_cli"), *modules_in("_report")]
+    public = {f"{space}.__init__" for space in PUBLIC}
+    assert {name for module in own for name in our_imports(module)} <= {*own, *public}
 
 
 def test_import_loads_nothing_heavy():

@@ -38,7 +38,7 @@ def execute(args: Namespace) -> str:
         import matplotlib
 
         matplotlib.use("Agg")
-        from spotfield._cli._report import write_report
+        from spotfield._report._sections import write_report
 
         write_report(sdata, args.out, title, _chosen(args), warnings)
     return f"Open {args.out / 'report.html'}. All results are in {args.out / _STORE}."

@@ -10,8 +10,8 @@ from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel, TableModel
 
-from spotfield._core.tissue import draw_tissue, draw_types
-from spotfield._core.tissue_layout import PACKINGS
+from spotfield._core.simulate.layout import PACKINGS
+from spotfield._core.simulate.tissue import draw_tissue, draw_types
 
 _ROWS_PER_PARTITION = 2_000_000
 _MOST_MOLECULES = 100_000_000

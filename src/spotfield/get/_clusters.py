@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_positive
-from spotfield._core.markers import cell_scores, profile_scores, top_markers
-from spotfield._elements.clusters import Clusters, GroupBy, map_profiles
+from spotfield._core.runtime.checks import check_positive
+from spotfield._core.vectors.markers import cell_scores, profile_scores, top_markers
+from spotfield._elements.maps.clusters import Clusters, GroupBy, map_profiles
 
 
 def signatures(

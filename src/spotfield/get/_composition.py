@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_choice, check_positive
-from spotfield._core.windows import count_bins, windows
-from spotfield._elements.classes import class_names, read_classes, spacing
-from spotfield._elements.maps import read_class_map
+from spotfield._core.domains.composition_bins import count_bins, windows
+from spotfield._core.runtime.checks import check_choice, check_positive
+from spotfield._elements.maps.class_maps import read_class_map
+from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
 
 
 def domain_composition(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._elements.fields import known_fields
-from spotfield._elements.keys import resolve_points
-from spotfield._elements.points import Slide, left_out
+from spotfield._elements.maps.fields import known_fields
+from spotfield._elements.points.slide import Slide, left_out
+from spotfield._elements.store.keys import resolve_points
 
 
 def input_summary(

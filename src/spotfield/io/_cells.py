@@ -17,7 +17,7 @@ from spatialdata import SpatialData
 from spatialdata.models import Labels2DModel, Labels3DModel, ShapesModel
 from spatialdata.transformations import Affine
 
-from spotfield._elements.records import notes, write_note
+from spotfield._elements.store.records import notes, write_note
 from spotfield._settings import logger
 from spotfield.io._formats import find_column
 from spotfield.io._pieces import parquet_files

@@ -5,8 +5,8 @@ import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
 
-from spotfield._core.tasks import run, task
-from spotfield._elements.points import partitions
+from spotfield._core.runtime.tasks import run, task
+from spotfield._elements.points.slide import partitions
 
 Types = dict[str, pd.Index | pa.DataType]
 

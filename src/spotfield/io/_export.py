@@ -14,13 +14,13 @@ import pandas as pd
 import shapely
 from spatialdata import SpatialData
 
-from spotfield._core.checks import listed
-from spotfield._elements.batches import as_text
-from spotfield._elements.frame import matrices
-from spotfield._elements.keys import resolve
-from spotfield._elements.maps import colors_for, read_class_map, stored_colors
-from spotfield._elements.rasters import computed
-from spotfield._elements.results import check_fresh, lookup
+from spotfield._core.runtime.checks import listed
+from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
+from spotfield._elements.maps.rasters import computed
+from spotfield._elements.points.batches import as_text
+from spotfield._elements.points.frame import matrices
+from spotfield._elements.store.keys import resolve
+from spotfield._elements.store.results import check_fresh, lookup
 from spotfield._settings import logger
 
 _CELL_TABLES = ("sparcle_table", "counts_table", "found_cells_table")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.surfaces import mesh_library
-from spotfield._elements.meshes import map_surfaces, read_volume
+from spotfield._core.geometry.surfaces import mesh_library
+from spotfield._elements.maps.meshes import map_surfaces, read_volume
 from spotfield.io._export import _replacing
 
 

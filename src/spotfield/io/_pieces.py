@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from natsort import natsorted
 
-from spotfield._core.tasks import progress_bar
+from spotfield._core.runtime.tasks import progress_bar
 from spotfield.io._text import TextTable, narrowest, to_numbers
 
 PIECE_ROWS = 2_000_000

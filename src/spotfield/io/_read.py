@@ -16,7 +16,7 @@ from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 from spatialdata.transformations import Identity
 
-from spotfield._elements.records import write_note
+from spotfield._elements.store.records import write_note
 from spotfield._settings import logger
 from spotfield.io._formats import COSMX, PLAIN, RESOLVE, Columns, find_transcript_file, looks_like_header, recognise
 from spotfield.io._pieces import Piece, common_type, parquet_files, parquet_names, parquet_pieces, text_pieces

@@ -11,11 +11,11 @@ import zarr
 from spatialdata import SpatialData
 from spatialdata._io.format import SpatialDataContainerFormatV01
 
-from spotfield._core.checks import listed
-from spotfield._elements.fields import known_fields
-from spotfield._elements.keys import owners
-from spotfield._elements.rasters import finest
-from spotfield._elements.records import notes
+from spotfield._core.runtime.checks import listed
+from spotfield._elements.maps.fields import known_fields
+from spotfield._elements.maps.rasters import finest
+from spotfield._elements.store.keys import owners
+from spotfield._elements.store.records import notes
 from spotfield._settings import logger
 from spotfield.io._column_types import with_known_types
 from spotfield.io._stored import KINDS, LAZY_KINDS, METADATA_FILES, Stored, quietly, read_lazy_elements, same_files

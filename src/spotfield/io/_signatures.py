@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spotfield._core.checks import listed
+from spotfield._core.runtime.checks import listed
 from spotfield._settings import logger
 from spotfield.io._text import find_table, is_number, narrowest, to_numbers, to_text
 

@@ -14,9 +14,9 @@ import zarr
 from spatialdata import SpatialData, read_zarr
 from xarray import DataArray, DataTree
 
-from spotfield._elements.frame import matrices
-from spotfield._elements.keys import owners
-from spotfield._elements.records import notes, results
+from spotfield._elements.points.frame import matrices
+from spotfield._elements.store.keys import owners
+from spotfield._elements.store.records import notes, results
 
 KINDS = ("images", "labels", "points", "shapes", "tables")
 LAZY_KINDS = KINDS[:3]

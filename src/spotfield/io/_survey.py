@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spotfield._core.tasks import run, task
-from spotfield._core.vendors import USUAL_SCALES
+from spotfield._core.molecules.vendors import USUAL_SCALES
+from spotfield._core.runtime.tasks import run, task
 from spotfield._settings import logger
 from spotfield.io._formats import COSMX, PLAIN, STEREO_SEQ, Columns
 from spotfield.io._pieces import Piece

@@ -3,8 +3,8 @@ from anndata import AnnData
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed
-from spotfield._elements.results import find
+from spotfield._core.runtime.checks import as_seed
+from spotfield._elements.store.results import find
 
 _MOST_VECTORS = 5_000
 _MOST_GENES = 1_000

@@ -7,10 +7,10 @@ import pandas as pd
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 
-from spotfield._core.tasks import run, task
-from spotfield._elements.batches import Batch
-from spotfield._elements.maps import read_class_map
-from spotfield._elements.points import Slide
+from spotfield._core.runtime.tasks import run, task
+from spotfield._elements.maps.class_maps import read_class_map
+from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.slide import Slide
 from spotfield.tl._ssam import ssam
 
 _HIDDEN_SHARE = 0.3

@@ -3,11 +3,11 @@ import pandas as pd
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core.coexpression import spurious_coexpression
-from spotfield._core.nearest import cutoff_for, expanded_counts
-from spotfield._elements.points import Slide
-from spotfield._elements.results import find
-from spotfield._elements.segments import Segments
+from spotfield._core.cells.coexpression import spurious_coexpression
+from spotfield._core.cells.nearest import cutoff_for, expanded_counts
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation.segments import Segments
+from spotfield._elements.store.results import find
 
 _EXPANSION = 10.0
 

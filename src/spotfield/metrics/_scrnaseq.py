@@ -9,12 +9,12 @@ from anndata import AnnData
 from scipy import sparse, stats
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_positive, listed
-from spotfield._core.clustering import centroids, correlations
-from spotfield._core.edits import as_names
-from spotfield._core.neighbors import standardize
-from spotfield._elements.results import check_fresh, lookup
-from spotfield._elements.signatures import Reference, read_signatures
+from spotfield._core.runtime.arrays import standardize
+from spotfield._core.runtime.checks import check_positive, listed
+from spotfield._core.vectors.clustering import centroids, correlations
+from spotfield._elements.maps.edits import as_names
+from spotfield._elements.references.matching import Reference, match_reference
+from spotfield._elements.store.results import check_fresh, lookup
 
 _STAGES = ("before", "after")
 
@@ -222,7 +222,7 @@ def _match(sdata: SpatialData, reference: AnnData, groupby: str, table_key: str,
         check_fresh(sdata, result)
     if not isinstance(reference, AnnData):
         raise ValueError(f"`reference` must be an AnnData of single cells, not {type(reference).__name__}.")
-    shared = read_signatures(reference, groupby, list(table.var_names))
+    shared = match_reference(reference, groupby, list(table.var_names))
     if shared.scaled:
         raise ValueError("`reference` has negative values. Put its counts in X, layers['counts'] or raw.")
     layers = zip(_STAGES, (table.layers["segmented"], table.X), strict=True)

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_positive, listed
-from spotfield._core.clustering import correlations
-from spotfield._core.domains import renumber
-from spotfield._core.maxima import vectors_at
-from spotfield._elements.classes import class_names, read_classes, spacing
-from spotfield._elements.fields import fields_of
-from spotfield._elements.footprints import cell_table, footprints, tally
-from spotfield._elements.maps import ClassMap, label_dtype, read_class_map
+from spotfield._core.domains.partition import renumber
+from spotfield._core.field.maxima import vectors_at
+from spotfield._core.runtime.checks import check_positive, listed
+from spotfield._core.vectors.clustering import correlations
+from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
+from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
+from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.segmentation.footprints import classes_under_cells, footprints, linked_table
 
 _PARTS = ("overlap", "segment_only", "map_only")
 
@@ -56,7 +56,7 @@ def matching_score(
         raise ValueError(f"`min_overlap` is a share above 0 and up to 1, not {min_overlap!r}.")
     class_map = read_class_map(sdata, labels_key)
     types, classes = _in_common(sdata, table_key, groupby, class_map, rename)
-    pixels, _ = tally(sdata, table_key, class_map, classes)
+    pixels, _ = classes_under_cells(sdata, table_key, class_map, classes)
     pixels.resize((len(types), len(types.categories) + 1))
     own = pixels[np.arange(len(types)), types.codes.astype(int) + 1]
     matched = pd.Series(own / np.maximum(pixels.sum(axis=1), 1) >= min_overlap, name="matching_score")
@@ -138,7 +138,7 @@ def _in_common(
     sdata: SpatialData, table_key: str, groupby: str, class_map: ClassMap, rename: Mapping[str, str] | None
 ) -> tuple[pd.Categorical, np.ndarray]:
     """The cells' types, and the map with i + 1 for the i-th of those types and 0 for all else."""
-    obs = cell_table(sdata, table_key).obs
+    obs = linked_table(sdata, table_key).obs
     if groupby not in obs:
         raise ValueError(f"{table_key!r} has no column {groupby!r}. Its columns are: {listed(obs.columns, 30)}.")
     types = pd.Categorical(obs[groupby]).remove_unused_categories().rename_categories(str)

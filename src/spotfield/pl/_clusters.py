@@ -8,9 +8,9 @@ from matplotlib.colors import to_rgba_array
 from spatialdata import SpatialData
 
 from spotfield import get
-from spotfield._core.edits import as_names
-from spotfield._elements.clusters import Clusters, GroupBy, map_profiles
-from spotfield._elements.signatures import gene_positions
+from spotfield._elements.maps.clusters import Clusters, GroupBy, map_profiles
+from spotfield._elements.maps.edits import as_names
+from spotfield._elements.references.matching import gene_positions
 from spotfield.pl import _canvas
 
 _COLUMNS_A_TYPE = 40

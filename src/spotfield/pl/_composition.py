@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from spatialdata import SpatialData
 
 from spotfield import get
-from spotfield._elements.maps import colors_for, read_class_map
+from spotfield._elements.maps.class_maps import colors_for, read_class_map
 from spotfield.pl import _canvas
 
 

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed, listed
-from spotfield._elements.clusters import Clusters, sample_of
-from spotfield._elements.maps import ClassMap, read_class_map
-from spotfield._elements.records import results
+from spotfield._core.runtime.checks import as_seed, listed
+from spotfield._elements.maps.class_maps import ClassMap, read_class_map
+from spotfield._elements.maps.clusters import Clusters, sample_of
+from spotfield._elements.store.records import results
 from spotfield.pl import _canvas
 from spotfield.pl._embedding import Basis, embedded
 from spotfield.pl._maps import Classes, chosen_colors

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed, check_choice
-from spotfield._core.clustering import balanced_sample
-from spotfield._core.neighbors import embed
-from spotfield._elements.clusters import Clusters, GroupBy
-from spotfield._elements.records import fingerprint_of
+from spotfield._core.runtime.checks import as_seed, check_choice
+from spotfield._core.vectors.clustering import balanced_sample
+from spotfield._core.vectors.neighbors import embed
+from spotfield._elements.maps.clusters import Clusters, GroupBy
+from spotfield._elements.store.records import fingerprint_of
 from spotfield.pl import _canvas
 
 Basis = Literal["tsne", "umap", "pca"]

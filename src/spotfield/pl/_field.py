@@ -9,16 +9,16 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core import kde
-from spotfield._core.checks import as_seed, check_positive
-from spotfield._core.lazy_field import lazy_field
-from spotfield._core.maxima import find_pixels, neighbor_density, vectors_at
-from spotfield._elements.clusters import Clusters, sample_of
-from spotfield._elements.fields import Field, find_field
-from spotfield._elements.maps import placed
-from spotfield._elements.rasters import finest
-from spotfield._elements.records import Result, results
-from spotfield._elements.signatures import gene_positions
+from spotfield._core.field import kde
+from spotfield._core.field.lazy_field import lazy_field
+from spotfield._core.field.maxima import find_pixels, neighbor_density, vectors_at
+from spotfield._core.runtime.checks import as_seed, check_positive
+from spotfield._elements.maps.class_maps import placed
+from spotfield._elements.maps.clusters import Clusters, sample_of
+from spotfield._elements.maps.fields import Field, find_field
+from spotfield._elements.maps.rasters import finest
+from spotfield._elements.references.matching import gene_positions
+from spotfield._elements.store.records import Result, results
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom, titled
 

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from spatialdata import SpatialData
 
-from spotfield._core.checks import listed
-from spotfield._elements.maps import ClassMap, read_class_map
+from spotfield._core.runtime.checks import listed
+from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom, commonest_label, titled
 

@@ -13,16 +13,16 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_positive
-from spotfield._core.clustering import centroids
-from spotfield._core.colors import distinct_colors
-from spotfield._core.edits import as_names
-from spotfield._core.markers import profile_scores, top_markers
-from spotfield._core.tasks import run, task
-from spotfield._elements.frame import Frame, apply
-from spotfield._elements.points import partitions
-from spotfield._elements.results import find
-from spotfield._elements.signatures import gene_positions
+from spotfield._core.runtime.checks import check_positive
+from spotfield._core.runtime.tasks import run, task
+from spotfield._core.vectors.clustering import centroids
+from spotfield._core.vectors.markers import profile_scores, top_markers
+from spotfield._elements.maps.colors import distinct_colors
+from spotfield._elements.maps.edits import as_names
+from spotfield._elements.points.frame import Frame, apply
+from spotfield._elements.points.slide import partitions
+from spotfield._elements.references.matching import gene_positions
+from spotfield._elements.store.results import find
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom
 

@@ -13,9 +13,9 @@ from matplotlib_scalebar.scalebar import ScaleBar
 from scipy.spatial.transform import Rotation
 from spatialdata import SpatialData
 
-from spotfield._core.checks import check_positive
-from spotfield._core.tasks import progress_bar
-from spotfield._elements.meshes import map_surfaces, read_volume
+from spotfield._core.runtime.checks import check_positive
+from spotfield._core.runtime.tasks import progress_bar
+from spotfield._elements.maps.meshes import map_surfaces, read_volume
 from spotfield._settings import logger
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib_scalebar.scalebar import ScaleBar
 
-from spotfield._core.grid import Grid, Window
-from spotfield._elements.rasters import computed
+from spotfield._core.geometry.grid import Grid, Window
+from spotfield._elements.maps.rasters import computed
 
 Zoom = Sequence[float] | None
 

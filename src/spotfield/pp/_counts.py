@@ -3,12 +3,12 @@ from collections.abc import Sequence
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.blocks import count_segmented
-from spotfield._elements.keys import claim
-from spotfield._elements.points import Slide
-from spotfield._elements.records import Record
-from spotfield._elements.results import annotating, lookup, store
-from spotfield._elements.segments import Segments, cell_shapes, cell_table, resolve_cells
+from spotfield._core.cells.blocks import count_segmented
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record
+from spotfield._elements.store.results import annotating, lookup, store
 
 
 def count_transcripts(
@@ -70,7 +70,7 @@ def count_transcripts(
     totals = count_segmented(segments.tiles, segments.cells)
     segments.check_holds_molecules(totals.assigned[0])
     counts = totals.counts()
-    table = cell_table(counts, segments.names, segments.tiles.genes, segments.centres(counts, totals.heights))
+    table = new_cell_table(counts, segments.names, segments.tiles.genes, segments.centres(counts, totals.heights))
 
     elements = {}
     first = np.unique(segments.cells.cell, return_index=True)[1]

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from spatialdata import SpatialData
 
-from spotfield._core import kde
-from spotfield._core.bandwidth import choose_bandwidth
-from spotfield._core.checks import check_positive
-from spotfield._core.lazy_field import field_bytes, lazy_field
-from spotfield._elements.fields import Field, known_fields, record_field, recovered_field
-from spotfield._elements.keys import claim
-from spotfield._elements.points import Slide
-from spotfield._elements.rasters import as_image
-from spotfield._elements.results import transaction
-from spotfield._elements.stamps import vector_field_of
+from spotfield._core.field import kde
+from spotfield._core.field.bandwidth import choose_bandwidth
+from spotfield._core.field.lazy_field import field_bytes, lazy_field
+from spotfield._core.runtime.checks import check_positive
+from spotfield._elements.maps.fields import Field, known_fields, record_field, recovered_field
+from spotfield._elements.maps.rasters import as_image
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.results import transaction
+from spotfield._elements.store.stamps import vector_field_of
 from spotfield._settings import logger
 
 _MOST_PIXELS_A_BANDWIDTH = 50

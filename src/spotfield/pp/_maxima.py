@@ -11,14 +11,15 @@ from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import ShapesModel
 
-from spotfield._core import kde
-from spotfield._core.checks import as_seed, check_choice, check_positive
-from spotfield._core.maxima import find_pixels, lottery, neighbor_density, vectors_at
-from spotfield._elements.fields import Field, find_field
-from spotfield._elements.keys import claim
-from spotfield._elements.masks import read_mask
-from spotfield._elements.records import Record, Result
-from spotfield._elements.results import annotating, lookup, store
+from spotfield._core.field import kde
+from spotfield._core.field.maxima import find_pixels, neighbor_density, vectors_at
+from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._core.runtime.draws import lottery
+from spotfield._elements.maps.fields import Field, find_field
+from spotfield._elements.maps.masks import read_mask
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record, Result
+from spotfield._elements.store.results import annotating, lookup, store
 from spotfield._settings import logger
 
 # The normalised vectors are dense, and must fit in memory.

@@ -3,10 +3,10 @@ from typing import Literal
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed
-from spotfield._core.normalization import fit_normalization
-from spotfield._elements.clusters import forget_clusters
-from spotfield._elements.results import find, lookup
+from spotfield._core.runtime.checks import as_seed
+from spotfield._core.vectors.normalization import fit_normalization
+from spotfield._elements.maps.clusters import forget_clusters
+from spotfield._elements.store.results import find, lookup
 from spotfield._settings import logger
 
 

@@ -3,10 +3,10 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core.checks import listed
-from spotfield._core.normalization import Normalization
-from spotfield._elements.clusters import BEFORE_ANNOTATION, Clusters, as_groups
-from spotfield._elements.signatures import read_signatures
+from spotfield._core.runtime.checks import listed
+from spotfield._core.vectors.normalization import Normalization
+from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_groups
+from spotfield._elements.references.matching import match_reference
 from spotfield._settings import logger
 from spotfield.tl._map import remap
 
@@ -56,7 +56,7 @@ def annotate(
     if min_correlation is not None and not -1 <= min_correlation <= 1:
         raise ValueError(f"`min_correlation` must lie between -1 and 1, not {min_correlation!r}.")
     clusters = Clusters.find(sdata, maxima_key)
-    reference = read_signatures(signatures, groupby, list(clusters.table.var_names))
+    reference = match_reference(signatures, groupby, list(clusters.table.var_names))
     model = Normalization.from_dict(clusters.result.record.model["normalization"])
     stored = {
         "names": np.array(reference.names, object),

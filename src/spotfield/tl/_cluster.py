@@ -5,16 +5,16 @@ from typing import Literal, get_args
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed, check_choice, check_positive
-from spotfield._core.clustering import cluster_vectors, medoid_outliers, merge_correlated, number_by_size
-from spotfield._core.discovery import discover_types, usual_min_bits
-from spotfield._core.patches import Patches, learning_size, sample_patches
-from spotfield._core.profiles import likeliest
-from spotfield._elements.clusters import as_groups, forget_clusters
-from spotfield._elements.fields import fields_of
-from spotfield._elements.maps import colors_for
-from spotfield._elements.records import Result
-from spotfield._elements.results import find
+from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._core.signatures.discovery import discover_types, usual_min_bits
+from spotfield._core.signatures.learning import likeliest
+from spotfield._core.signatures.training_sample import Patches, learning_size, sample_patches
+from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers, merge_correlated, number_by_size
+from spotfield._elements.maps.class_maps import colors_for
+from spotfield._elements.maps.clusters import as_groups, forget_clusters
+from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.store.records import Result
+from spotfield._elements.store.results import find
 from spotfield._settings import logger
 
 Method = Literal["mixture", "louvain", "leiden", "dbscan", "hdbscan", "optics"]

@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import listed
-from spotfield._core.edits import Edits, Merges, Name, as_mapping, as_names, new_name
-from spotfield._core.rescue import marker_rows
-from spotfield._elements.clusters import BEFORE_ANNOTATION, RESCUED_OUTLIER, Clusters, as_groups
-from spotfield._elements.signatures import gene_positions
+from spotfield._core.runtime.checks import listed
+from spotfield._core.vectors.rescue import marker_rows
+from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, RESCUED_OUTLIER, Clusters, as_groups
+from spotfield._elements.maps.edits import Edits, Merges, Name, as_mapping, as_names, new_name
+from spotfield._elements.references.matching import gene_positions
 from spotfield._settings import logger
 from spotfield.tl._map import remap
 

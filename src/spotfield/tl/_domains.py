@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed, check_choice, check_positive
-from spotfield._core.domains import DomainOptions, find_domains, renumber
-from spotfield._core.edits import Edits, Merges, Name, as_names
-from spotfield._elements.classes import class_names, provenance, read_classes, spacing
-from spotfield._elements.domain_maps import as_found, store_domains
-from spotfield._elements.fields import fields_of
-from spotfield._elements.keys import claim
-from spotfield._elements.maps import label_dtype, read_class_map
-from spotfield._elements.records import Record, fingerprint_of, results
-from spotfield._elements.results import find, lookup, transaction
+from spotfield._core.domains.partition import DomainOptions, find_domains, renumber
+from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._elements.maps.class_maps import label_dtype, read_class_map
+from spotfield._elements.maps.class_pixels import class_names, provenance, read_classes, spacing
+from spotfield._elements.maps.domain_maps import as_found, store_domains
+from spotfield._elements.maps.edits import Edits, Merges, Name, as_names
+from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record, fingerprint_of, results
+from spotfield._elements.store.results import find, lookup, transaction
 from spotfield._settings import logger
 
 _STEP = "tl.domains"

@@ -7,17 +7,17 @@ import numpy as np
 from scipy import ndimage, sparse
 from spatialdata import SpatialData
 
-from spotfield._core.blobs import fill_holes, remove_blobs
-from spotfield._core.checks import check_positive
-from spotfield._core.grid import Window
-from spotfield._core.tasks import progress_bar
-from spotfield._elements.classes import class_names, provenance, read_classes, spacing
-from spotfield._elements.fields import fields_of
-from spotfield._elements.keys import claim, resolve
-from spotfield._elements.maps import ClassMap, read_class_map, store_class_map
-from spotfield._elements.masks import read_mask
-from spotfield._elements.rasters import computed, finest
-from spotfield._elements.records import Record, fingerprint_of
+from spotfield._core.geometry.blobs import fill_holes, remove_blobs
+from spotfield._core.geometry.grid import Window
+from spotfield._core.runtime.checks import check_positive
+from spotfield._core.runtime.tasks import progress_bar
+from spotfield._elements.maps.class_maps import ClassMap, read_class_map, store_class_map
+from spotfield._elements.maps.class_pixels import class_names, provenance, read_classes, spacing
+from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.maps.masks import read_mask
+from spotfield._elements.maps.rasters import computed, finest
+from spotfield._elements.store.keys import claim, resolve
+from spotfield._elements.store.records import Record, fingerprint_of
 from spotfield._settings import logger
 
 _STEP = "tl.filter_map"

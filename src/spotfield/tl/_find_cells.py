@@ -5,15 +5,21 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core import reassign
-from spotfield._core.blocks import count_segmented
-from spotfield._core.checks import as_seed, check_positive
-from spotfield._elements import segment_types
-from spotfield._elements.keys import claim
-from spotfield._elements.points import Slide
-from spotfield._elements.records import Record, fingerprint_of, write_note
-from spotfield._elements.results import annotating, store
-from spotfield._elements.segments import NOTHING_FOUND, Segments, cell_shapes, cell_table, resolve_cells
+from spotfield._core.cells import reassign
+from spotfield._core.cells.blocks import count_segmented
+from spotfield._core.runtime.checks import as_seed, check_positive
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation import given_types
+from spotfield._elements.segmentation.segments import (
+    NOTHING_FOUND,
+    Segments,
+    cell_shapes,
+    new_cell_table,
+    resolve_cells,
+)
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record, fingerprint_of, write_note
+from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
 
 _RADII = 2.0, 30.0
@@ -86,14 +92,14 @@ def find_cells(
     slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
     alone = cell_column is None and isinstance(cells_key, list | tuple) and not cells_key
     keys, column = ([], None) if alone else resolve_cells(sdata, slide, cells_key, cell_column, required=False)
-    segment_types.check_one_source(sdata, None, None, None, labels_key)
+    given_types.check_one_source(sdata, None, None, None, labels_key)
     claim(sdata, [key_added, f"{key_added}_table"], step, slide.keys)
     if key_added in keys:
         raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
 
     segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only, exact=True)
     n_known, tiles = len(segments.names), segments.tiles
-    types = segment_types.from_map(sdata, labels_key, segments) if labels_key and n_known else None
+    types = given_types.from_map(sdata, labels_key, segments) if labels_key and n_known else None
     hulls = reassign.find_missed(tiles, segments.cells, types and types.codes, radius=radius, seed=seed)
     segments.add_found(hulls)
     totals = count_segmented(tiles, segments.cells)
@@ -108,7 +114,7 @@ def find_cells(
         logger.info(f"{step}: found no cell beside the {n_known:,} known, and added nothing")
         return
     names = "found_" + pd.RangeIndex(1, len(hulls) + 1).astype(str)
-    table = cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
+    table = new_cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
 
     params: dict[str, Any] = {
         "cells_key": keys,

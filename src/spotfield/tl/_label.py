@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.checks import listed
-from spotfield._core.grid import Raster
-from spotfield._core.tasks import share, task
-from spotfield._elements.batches import Batch
-from spotfield._elements.classes import class_names, domains_of, provenance, read_classes
-from spotfield._elements.footprints import cell_table, tally
-from spotfield._elements.frame import apply
-from spotfield._elements.keys import claim
-from spotfield._elements.maps import ClassMap, read_class_map
-from spotfield._elements.points import Slide, with_columns
-from spotfield._elements.rasters import computed
-from spotfield._elements.records import Record
-from spotfield._elements.results import store_alone
+from spotfield._core.geometry.grid import Raster
+from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.tasks import share, task
+from spotfield._elements.maps.class_maps import ClassMap, read_class_map
+from spotfield._elements.maps.class_pixels import class_names, domains_of, provenance, read_classes
+from spotfield._elements.maps.rasters import computed
+from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.frame import apply
+from spotfield._elements.points.slide import Slide, with_columns
+from spotfield._elements.segmentation.footprints import classes_under_cells, linked_table
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record
+from spotfield._elements.store.results import store_alone
 from spotfield._settings import logger
 
 _SCORE = "cell_type_score"
@@ -136,7 +136,7 @@ def label_cells(
     >>> sf.tl.label_cells(sdata, table_key="sparcle_table")
     >>> sf.tl.label_cells(sdata, table_key="table", key_added="ssam")
     """
-    maps, table = _maps(sdata, labels_key, domains_key), cell_table(sdata, table_key)
+    maps, table = _maps(sdata, labels_key, domains_key), linked_table(sdata, table_key)
     prefix = f"{key_added}_" if key_added else ""
     if not all(letter.isalnum() or letter in "_-." for letter in prefix):
         raise ValueError(f"{key_added!r} cannot begin a column's name. Use letters, digits, '_', '-' and '.'.")
@@ -151,7 +151,7 @@ def label_cells(
     columns, colors = {}, {}
     for column, class_map in maps.items():
         layer = _Layer.of(class_map, column)
-        pixels, scores = tally(sdata, table_key, class_map, layer.classes.data, layer.score)
+        pixels, scores = classes_under_cells(sdata, table_key, class_map, layer.classes.data, layer.score)
         pixels.data[pixels.indices == 0] = 0
         best, most = pixels.argmax(axis=1), pixels.max(axis=1).toarray().ravel()
         # Plots and squidpy cannot handle a category with no cell.

@@ -9,23 +9,24 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core.checks import as_seed, check_choice, listed
-from spotfield._core.correlation import correlation_map
-from spotfield._core.grid import Raster, count_labels
-from spotfield._core.likelihood import likelihood_map
-from spotfield._core.normalization import Normalization
-from spotfield._core.patches import learning_size, sample_patches
-from spotfield._core.profiles import Learner, Signatures
-from spotfield._core.reference import as_ratios, find_unknown, fit_efficiencies
-from spotfield._core.refinement import refine_signatures
-from spotfield._core.tiles import Tiles, positions_in
-from spotfield._elements.clusters import Clusters
-from spotfield._elements.fields import Field, fields_of, find_field
-from spotfield._elements.keys import claim
-from spotfield._elements.maps import label_dtype, store_class_map
-from spotfield._elements.records import Record, results
-from spotfield._elements.results import find, lookup, transaction
-from spotfield._elements.signatures import Reference, read_signatures
+from spotfield._core.geometry.grid import Raster, count_labels
+from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.runtime.arrays import positions_in
+from spotfield._core.runtime.checks import as_seed, check_choice, listed
+from spotfield._core.signatures.learning import Learner, Signatures
+from spotfield._core.signatures.reference import as_ratios, find_unknown, fit_efficiencies
+from spotfield._core.signatures.training_sample import learning_size, sample_patches
+from spotfield._core.type_map.correlation import correlation_map
+from spotfield._core.type_map.likelihood import likelihood_map
+from spotfield._core.type_map.refinement import refine_signatures
+from spotfield._core.vectors.normalization import Normalization
+from spotfield._elements.maps.class_maps import label_dtype, store_class_map
+from spotfield._elements.maps.clusters import Clusters
+from spotfield._elements.maps.fields import Field, fields_of, find_field
+from spotfield._elements.references.matching import Reference, match_reference
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record, results
+from spotfield._elements.store.results import find, lookup, transaction
 from spotfield._settings import logger
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
@@ -130,7 +131,7 @@ def add_maps(
     opened = [one.open(sdata) for one in fields.values()]
     slides, first, seed = [tiles for _, tiles in opened], next(iter(fields.values())), as_seed(rng)
     genes = list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
-    reference = None if signatures is None else read_signatures(signatures, groupby, genes)
+    reference = None if signatures is None else match_reference(signatures, groupby, genes)
     method = _valid_method(method, reference, sharpen)
     sharpen = method == "likelihood" and sharpen is not False
     params = {

@@ -8,21 +8,22 @@ import pyarrow as pa
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core import reassign, sparcle_paper
-from spotfield._core.blocks import SEGMENTED, count_segmented
-from spotfield._core.cell_mixture import cluster_cells
-from spotfield._core.checks import as_seed, check_choice, check_positive
-from spotfield._core.memory import release_freed
-from spotfield._core.tasks import load, share, task
-from spotfield._elements import segment_types
-from spotfield._elements.batches import Batch
-from spotfield._elements.keys import claim
-from spotfield._elements.maps import colors_for
-from spotfield._elements.points import Slide, with_columns
-from spotfield._elements.records import Record, fingerprint_of
-from spotfield._elements.results import annotating, store
-from spotfield._elements.segments import Segments, cell_shapes, cell_table, resolve_cells
-from spotfield._elements.signatures import read_signatures
+from spotfield._core.cells import reassign, sparcle_paper
+from spotfield._core.cells.blocks import SEGMENTED, count_segmented
+from spotfield._core.cells.cell_mixture import cluster_cells
+from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._core.runtime.memory import release_freed
+from spotfield._core.runtime.spool import unspool
+from spotfield._core.runtime.tasks import share, task
+from spotfield._elements.maps.class_maps import colors_for
+from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.slide import Slide, with_columns
+from spotfield._elements.references.matching import match_reference
+from spotfield._elements.segmentation import given_types
+from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.records import Record, fingerprint_of
+from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
 
 _STATUS = pd.CategoricalDtype(["segmented", "reassigned", "unassigned", "excluded"])
@@ -138,7 +139,7 @@ def sparcle(
     options["seed"] = as_seed(rng)
     slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
     keys, column = resolve_cells(sdata, slide, cells_key, cell_column)
-    segment_types.check_one_source(sdata, signatures, groupby, table_key, labels_key)
+    given_types.check_one_source(sdata, signatures, groupby, table_key, labels_key)
     step, shapes_key, transcripts_key = "tl.sparcle", f"{key_added}_cells", f"{key_added}_transcripts"
     claim(sdata, [shapes_key, transcripts_key, f"{key_added}_table"], step, slide.keys)
     if shapes_key in keys or transcripts_key in slide.keys:
@@ -146,17 +147,17 @@ def sparcle(
 
     segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only, extra_key=extra_cells_key)
     tiles, cells = segments.tiles, segments.cells
-    reference = None if signatures is None else read_signatures(signatures, groupby, tiles.genes)
+    reference = None if signatures is None else match_reference(signatures, groupby, tiles.genes)
     types = None
     if table_key is not None and groupby is not None:
-        types = segment_types.from_table(sdata.tables[table_key], groupby, segments)
+        types = given_types.from_table(sdata.tables[table_key], groupby, segments)
     elif labels_key is not None:
-        types = segment_types.from_map(sdata, labels_key, segments)
+        types = given_types.from_map(sdata, labels_key, segments)
     if reference is not None or flavor == "paper":
         totals = count_segmented(tiles, cells)
         segments.check_holds_molecules(totals.assigned[0])
         counts = totals.counts()
-        types = types if reference is None else segment_types.from_reference(reference, counts)
+        types = types if reference is None else given_types.from_reference(reference, counts)
     codes = None if types is None else types.codes
     if flavor == "paper":
         totals = reassign.published(tiles, cells, codes, counts, segments.centres(counts, totals.heights), **options)
@@ -171,19 +172,19 @@ def sparcle(
     held = totals.by_batch()
     frames = [task(_annotated, batch, names, held=one) for batch, one in zip(slide.batches(None), held, strict=True)]
     counts = totals.counts()
-    table = cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
+    table = new_cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
     table.layers["segmented"] = totals.segmented()
     hulls, assigned = np.maximum(segments.hulls, totals.hulls), totals.assigned
     del totals
     release_freed()
     if reference is not None:
-        types = segment_types.from_reference(reference, counts)
+        types = given_types.from_reference(reference, counts)
     elif types is None:
         if flavor == "paper":
             codes = sparcle_paper.fit_clusters(counts, clustering=options["clustering"], rng=options["seed"]).clusters
         else:
             codes = cluster_cells(counts, np.random.default_rng(options["seed"]))
-        types = segment_types.GivenTypes(codes, [str(number) for number in range(codes.max() + 1)])
+        types = given_types.GivenTypes(codes, [str(number) for number in range(codes.max() + 1)])
     table.obs["cluster"], table.obs["found"] = _clusters(types), cells.found
     table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
 
@@ -229,14 +230,14 @@ def _options(flavor: str, min_probability: float | None, max_distance: float | N
     return options | {name: float(value) for name, value in chosen.items() if value is not None}
 
 
-def _clusters(types: segment_types.GivenTypes) -> pd.Categorical:
+def _clusters(types: given_types.GivenTypes) -> pd.Categorical:
     """Cells with no type get a category too, since squidpy refuses missing labels."""
     names = np.array([*types.names, _NO_TYPE], object)
     return pd.Categorical(names[types.codes], categories=pd.unique(names)).remove_unused_categories()
 
 
 def _annotated(batch: Batch, names: pa.Array, *, held: Any) -> pd.DataFrame:
-    cell, stored = (np.asarray(values) for values in load(held, mapped=False))
+    cell, stored = (np.asarray(values) for values in unspool(held, mapped=False))
     status = np.where(cell >= 0, stored != SEGMENTED, np.where(batch.used, np.int8(2), np.int8(3)))
     probability = np.minimum(stored / np.float32(SEGMENTED - 1), 1)
     columns = {

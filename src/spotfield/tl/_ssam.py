@@ -8,13 +8,13 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core.bandwidth import choose_bandwidth
-from spotfield._core.checks import as_seed, check_choice, check_positive, listed
-from spotfield._core.lazy_field import field_bytes
-from spotfield._core.tiles import Tiles
-from spotfield._elements.keys import claim
-from spotfield._elements.points import Slide, holding_tiles
-from spotfield._elements.results import transaction
+from spotfield._core.field.bandwidth import choose_bandwidth
+from spotfield._core.field.lazy_field import field_bytes
+from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.runtime.checks import as_seed, check_choice, check_positive, listed
+from spotfield._elements.points.slide import Slide, holding_tiles
+from spotfield._elements.store.keys import claim
+from spotfield._elements.store.results import transaction
 from spotfield._settings import logger
 from spotfield.pp._field import add_field, add_vector_field
 from spotfield.pp._maxima import add_maxima

@@ -1,0 +1,15 @@
+"""A bandwidth from the data."""
+
+import numpy as np
+
+from spotfield._core.molecules.tiles import Tiles
+
+
+def choose_bandwidth(tiles: Tiles) -> float:
+    """Wider where molecules are sparser, in µm: 2.5 at one molecule a µm², and about 4.5 for in situ sequencing."""
+    bandwidth = 2.5 * tiles.crowding() ** -0.25
+    if tiles.ndim == 3:
+        # A ball holds only its share of the molecules in a column through the section.
+        thickness = tiles.high[2] - tiles.low[2]
+        bandwidth *= max(thickness / (2 * np.sqrt(np.pi) * bandwidth), 1) ** 0.25
+    return round(float(np.clip(bandwidth, 1.2, 8.0)), 1)

@@ -1,0 +1,78 @@
+"""A class map's pixels, numbered by name whatever labels its table uses."""
+
+from collections.abc import Sequence
+
+import dask.array as da
+import numpy as np
+from spatialdata import SpatialData
+
+from spotfield._core.geometry.grid import Raster
+from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
+from spotfield._elements.maps.rasters import computed
+from spotfield._elements.points.frame import shared_system
+from spotfield._elements.store.records import results
+from spotfield._elements.store.results import lookup
+
+_LONGEST_LOOKUP = 2**22
+# Converting takes eight bytes a pixel, and a user's map may be one chunk.
+_LARGEST_CHUNK = 2**22
+
+
+def _named_labels(class_map: ClassMap, column: str) -> dict[int, str]:
+    obs = class_map.table.obs
+    unnamed = set(obs["label"][obs[column].isna()].astype(int))
+    return {label: name for label, name in class_map.names.items() if label > 0 and label not in unnamed}
+
+
+def class_names(*class_maps: ClassMap, column: str = "cell_type") -> list[str]:
+    """The distinct names of some maps, in the order of their tables."""
+    return list(dict.fromkeys(name for one in class_maps for name in _named_labels(one, column).values()))
+
+
+def read_classes(class_map: ClassMap, names: Sequence[str], column: str = "cell_type") -> Raster:
+    """The map with i + 1 for ``names[i]``, and 0 for background and for labels that have no name."""
+    number_of = {name: number for number, name in enumerate(names, 1)}
+    named = sorted(_named_labels(class_map, column).items())
+    labels = np.array([0, *(label for label, _ in named)])
+    numbers = np.array([0, *(number_of[name] for _, name in named)], label_dtype(len(names)))
+    if labels[-1] < _LONGEST_LOOKUP:
+        by_label = np.zeros(labels[-1] + 2, numbers.dtype)
+        by_label[labels] = numbers
+
+    def convert(block: np.ndarray) -> np.ndarray:
+        if labels[-1] < _LONGEST_LOOKUP:
+            return by_label.take(block.astype(np.intp), mode="clip")
+        nearest = np.searchsorted(labels, block).clip(max=len(labels) - 1)
+        return numbers[nearest] * (labels[nearest] == block)
+
+    lazy = da.asarray(class_map.array.data)
+    if np.prod(lazy.chunksize) > _LARGEST_CHUNK:
+        lazy = lazy.rechunk("auto", block_size_limit=_LARGEST_CHUNK * lazy.itemsize)
+    meta = np.empty((0,) * lazy.ndim, numbers.dtype)
+    return Raster(class_map.grid, computed(lazy.map_blocks(convert, meta=meta, name=f"classes-{lazy.name}")))
+
+
+def spacing(class_map: ClassMap) -> tuple[float, ...]:
+    """µm from one pixel to the next along (z,) y, x. A user's map may have planes farther apart than its pixels."""
+    grid, to_systems = class_map.grid, class_map.frame.to_systems
+    if class_map.result is not None:
+        return tuple(class_map.result.record.model.get("spacing", (grid.pixel_size,) * grid.ndim))
+    matrix = to_systems[shared_system(to_systems) or ""]
+    stretch = np.linalg.norm(matrix[:3, : grid.ndim], axis=0) / np.sqrt(abs(np.linalg.det(matrix[:2, :2])))
+    return tuple((grid.pixel_size * stretch[::-1]).tolist())
+
+
+def provenance(*class_maps: ClassMap) -> dict[str, str]:
+    """The `inputs` of a record that was made from these maps."""
+    return {one.key: one.result.record.fingerprint for one in class_maps if one.result is not None}
+
+
+def domains_of(sdata: SpatialData, labels_key: str, domains_key: str | None) -> ClassMap | None:
+    """The domains that a user named; else those found on this map, or this slide's ``domains``; else none."""
+    if domains_key is None:
+        found = [one for one in results(sdata) if one.record.step == "tl.domains" and one.key in sdata.labels]
+        own = [one.key for one in found if one.current(one.record.params["labels_key"]) == labels_key]
+        source = lookup(sdata, labels_key)
+        usual = [one.key for one in found if one.key == "domains" and one.points == (source.points if source else [])]
+        domains_key = next(iter(sorted(own, key=lambda key: key != "domains") or usual), None)
+    return None if domains_key is None else read_class_map(sdata, domains_key, "domain")

@@ -1,0 +1,274 @@
+"""Points elements as one slide of molecules in µm."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed
+from dask.system import CPU_COUNT
+from spatialdata import SpatialData
+from spatialdata.models import PointsModel
+
+from spotfield._core.molecules.shards import Columns
+from spotfield._core.molecules.tiles import BatchSummary, Rows, Tiles, tile_rows
+from spotfield._core.molecules.vendors import COUNT_COLUMNS
+from spotfield._core.runtime.checks import check_choice, listed
+from spotfield._core.runtime.memory import release_freed
+from spotfield._core.runtime.tasks import active_client, task
+from spotfield._elements.points import units
+from spotfield._elements.points.batches import FILTER_COLUMNS, Batch, as_text
+from spotfield._elements.points.frame import Frame, flattened, matrices, shared_system
+from spotfield._elements.store.keys import resolve_points
+from spotfield._settings import logger, settings
+
+_MANY_ROWS = 500_000
+_GENE_COLUMNS = ("gene", "feature_name", "target", "genes", "gene_name", "geneid", "genename")
+
+# The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
+_latest: dict[tuple, Tiles] = {}
+_holding: ContextVar[bool] = ContextVar("holding", default=False)
+
+
+@contextmanager
+def holding_tiles() -> Iterator[None]:
+    """Keep every slide's sorted molecules during the block, not only the last one's."""
+    token = _holding.set(True)
+    try:
+        yield
+    finally:
+        _holding.reset(token)
+        for name in list(_latest)[:-1]:
+            _latest.pop(name, None)
+
+
+def _gene_column(points: dd.DataFrame, key: str) -> str:
+    declared = points.attrs.get("spatialdata_attrs", {}).get("feature_key")
+    usual = [column for column in points.columns if str(column).lower() in _GENE_COLUMNS]
+    if declared in points.columns:
+        return declared
+    if len(usual) == 1:
+        return usual[0]
+    raise ValueError(
+        f"The points {key!r} have no gene column among {listed(list(points.columns))}. "
+        "Name it with `PointsModel.parse(..., feature_key=...)`."
+    )
+
+
+def partitions(points: dd.DataFrame, columns: Sequence[str] | None = None) -> list[Delayed]:
+    """The partitions of a points element, the same ones whichever columns are read."""
+    with dask.config.set({"optimization.tune.active": False}):
+        return (points if columns is None else points[list(columns)]).to_delayed()
+
+
+def _batch(frame: pd.DataFrame, part: int, n_parts: int, **options: Any) -> Batch:
+    return Batch(frame.iloc[len(frame) * part // n_parts : len(frame) * (part + 1) // n_parts], **options)
+
+
+def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weighted: bool, numbered: bool) -> Rows:
+    columns = {} if extra is None else extra(batch, *inputs)
+    if weighted:
+        columns["count"] = np.ones(len(batch.frame), np.float32) if batch.counts is None else batch.counts
+    if numbered:
+        columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
+    notes = {"key": batch.key, "left_out": batch.left_out, "whole": batch.whole_axes()}
+    return Rows(batch.coords, batch.codes, batch.names, batch.used, columns, notes)
+
+
+class Slide:
+    """One points element, or several that are pieces of one slide. Making one reads no molecule."""
+
+    def __init__(
+        self,
+        sdata: SpatialData,
+        points_key: str | Sequence[str] | None = None,
+        *,
+        ndim: int = 2,
+        microns_per_unit: float | Sequence[float] | None = None,
+        genes: Sequence[str] | None = None,
+    ) -> None:
+        check_choice("ndim", ndim, (2, 3))
+        self.keys = resolve_points(sdata, points_key)
+        self.points: dict[str, dd.DataFrame] = {key: sdata.points[key] for key in self.keys}
+        self.gene_columns = {key: _gene_column(points, key) for key, points in self.points.items()}
+        self.ndim = ndim
+        self.genes = None if genes is None else list(dict.fromkeys(map(as_text, np.atleast_1d(genes).tolist())))
+        if ndim == 3 and (flat := [key for key, points in self.points.items() if "z" not in points.columns]):
+            raise ValueError(f"`ndim=3` needs a z coordinate, and the points {listed(flat)} have none. Use `ndim=2`.")
+        self.units = units.resolve(sdata, self.keys, microns_per_unit, ndim)
+        #: For each element, the matrix from its own coordinates to µm.
+        self.placements = self._place()
+        systems = set.intersection(*(set(matrices(points)) for points in self.points.values()))
+        first = Frame.of(self.points[self.keys[0]], self.placements[self.keys[0]])
+        self.frame = Frame({system: matrix for system, matrix in first.to_systems.items() if system in systems})
+
+    def _place(self) -> dict[str, np.ndarray]:
+        scale = np.diag([*self.units.scale, 1.0])
+        to_systems = {key: matrices(points) for key, points in self.points.items()}
+        if (system := shared_system(*to_systems.values())) is None:
+            raise ValueError(
+                f"The points {listed(self.keys)} share no coordinate system, so they cannot be placed on one slide. "
+                "If they are separate samples, use `tl.ssam(samples=...)`."
+            )
+        placed = {key: one[system] if self.ndim == 3 else flattened(one[system]) for key, one in to_systems.items()}
+        first, *others = self.keys
+        return {first: scale} | {key: scale @ np.linalg.solve(placed[first], placed[key]) for key in others}
+
+    def batches(self, columns: Sequence[str] | None = (), n_parts: int = 1) -> list[Delayed]:
+        """A task for each partition, in input order, that gives its `Batch`.
+
+        The batch's frame also has those of `columns` that exist, or with None every column.
+        """
+        tasks = []
+        for key, points in self.points.items():
+            gene_column = self.gene_columns[key]
+            wanted = {*"xyz"[: self.ndim], gene_column, *FILTER_COLUMNS, *(columns or ())}
+            read = None if columns is None else [column for column in points.columns if column in wanted]
+            options = {"gene_column": gene_column, "matrix": self.placements[key], "genes": self.genes}
+            for frame, part in itertools.product(partitions(points, read), range(n_parts)):
+                tasks.append(task(_batch, frame, part=part, n_parts=n_parts, key=key, ndim=self.ndim, **options))
+        return tasks
+
+    def tiles(self) -> Tiles:
+        """The used molecules, sorted by place."""
+        signature = (
+            [
+                (id(points), points._name, self.gene_columns[key], self.placements[key].tolist())
+                for key, points in self.points.items()
+            ],
+            self.units,
+            self.ndim,
+            self.genes,
+            getattr(active_client(), "id", None),
+            settings.memory_budget,
+        )
+        name = (repr(signature),)
+        if (tiles := _latest.get(name)) is None:
+            if not _holding.get():
+                _latest.clear()
+            tiles = self._tile(self.batches(n_parts=self._parts_for_all_cores()))
+            _latest[name] = tiles
+            for points in self.points.values():
+                weakref.finalize(points, _latest.pop, name, None)
+        return tiles
+
+    def tiles_with(self, extra: Callable[..., Columns], *inputs: Any, columns: Sequence[str] = ()) -> Tiles:
+        """The used molecules with more columns: those of ``extra(batch, *inputs)``, and `row`.
+
+        `row` numbers all input rows from 0. `Tiles.batches` has one entry for each partition.
+        """
+        _latest.clear()
+        return self._tile(self.batches(columns), extra, inputs)
+
+    def _parts_for_all_cores(self) -> int:
+        n_partitions = sum(points.npartitions for points in self.points.values())
+        return 1 if active_client() else -(-CPU_COUNT // n_partitions)
+
+    def _tile(self, batches: list[Delayed], extra: Callable[..., Columns] | None = None, inputs: tuple = ()) -> Tiles:
+        weighted = any(name in points.columns for name in COUNT_COLUMNS for points in self.points.values())
+        options = {"extra": extra, "weighted": weighted, "numbered": extra is not None}
+        tiles = tile_rows([task(_rows, batch, *inputs, **options) for batch in batches], self.genes, self._check)
+        if absent := [gene for gene, total in zip(tiles.genes, tiles.gene_totals, strict=True) if not total]:
+            raise ValueError(f"The points have no molecule of {listed(absent)}. Take those names out of `genes`.")
+        extent = " × ".join(f"{side:,.0f}" for side in tiles.high - tiles.low)
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in left_out(tiles).items())
+        logger.info(
+            f"{listed(self.keys, 3)}: {tiles.n_molecules:,} molecules of {len(tiles.genes):,} genes on "
+            f"{extent} µm" + (f"; left out {dropped}" if dropped else "")
+        )
+        return tiles
+
+    def _check(self, summaries: list[BatchSummary]) -> None:
+        filled = [summary for summary in summaries if summary.bounds is not None]
+        if not filled:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in _left_out(summaries).items())
+            raise ValueError(
+                f"The points {listed(self.keys)} have no molecule to analyse ({reasons or 'no rows'}). "
+                "Check the gene column and any `genes` that you passed."
+            )
+        boxes: dict[str, np.ndarray] = {}
+        for summary in filled:
+            low, high = boxes.get(summary.notes["key"], summary.bounds)
+            boxes[summary.notes["key"]] = np.array(
+                [np.minimum(low, summary.bounds[0]), np.maximum(high, summary.bounds[1])]
+            )
+        corners = np.array(list(boxes.values()))[:, :, :2]
+        self.units.check(
+            whole_axes=set.intersection(*(set(summary.notes["whole"]) for summary in filled)),
+            n_rows=sum(sum(summary.shard_sizes.values()) for summary in filled),
+            extent=np.ptp(corners, axis=(0, 1)),
+        )
+        _check_overlap(list(boxes), corners[:, 0], corners[:, 1])
+
+    def extended(self, frames: Sequence[Delayed], added: Mapping[str, Any]) -> dd.DataFrame:
+        """A new points element: the input's rows and columns, with more columns.
+
+        `frames` has a task for each of ``batches(None)`` that returns ``with_columns(batch, {...})``, and `added`
+        gives the new columns' dtypes. Several pieces come out in the coordinates of the first.
+        """
+        first = self.points[self.keys[0]]
+        meta = pd.DataFrame(first._meta).assign(**{name: pd.Series(dtype=dtype) for name, dtype in added.items()})
+        meta.attrs = {}
+        if len(self.keys) > 1:
+            meta = meta.astype(dict.fromkeys("xyz"[: self.ndim], np.float64))
+        meta = dd.utils.clear_known_categories(meta)
+        if len(self.keys) > 1:
+            to_first = np.linalg.inv(self.placements[self.keys[0]])
+            moves = [
+                to_first @ self.placements[key] for key, one in self.points.items() for _ in range(one.npartitions)
+            ]
+            frames = [task(_moved, one, matrix=move, ndim=self.ndim) for one, move in zip(frames, moves, strict=True)]
+        points = dd.from_delayed(list(frames), meta=meta, verify_meta=False)
+        # `PointsModel.parse` would compute the frame to learn its categories, and may reorder rows.
+        points.attrs["spatialdata_attrs"] = {
+            **first.attrs.get("spatialdata_attrs", {}),
+            "feature_key": self.gene_columns[self.keys[0]],
+        }
+        points.attrs["transform"] = {
+            system: one for system, one in first.attrs["transform"].items() if system in self.frame.to_systems
+        }
+        PointsModel.validate(points)
+        return points
+
+
+def with_columns(batch: Batch, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """A batch's frame with more columns, given as arrays so that no index is aligned."""
+    if len(batch.frame) > _MANY_ROWS:
+        # This runs while a slide is written, when freed partitions would otherwise pile up.
+        release_freed()
+    frame = batch.frame.assign(**columns)
+    frame.attrs = {}
+    return frame
+
+
+def _moved(frame: pd.DataFrame, matrix: np.ndarray, ndim: int) -> pd.DataFrame:
+    axes = list("xyz"[:ndim])
+    coords = frame[axes].to_numpy(np.float64) @ matrix[:ndim, :ndim].T + matrix[:ndim, 3]
+    return frame.assign(**dict(zip(axes, coords.T, strict=True)))
+
+
+def _left_out(summaries: Sequence[BatchSummary]) -> Counter:
+    return sum((Counter(summary.notes["left_out"]) for summary in summaries), Counter())
+
+
+def left_out(tiles: Tiles) -> dict[str, int]:
+    """How many rows the analysis leaves out, by reason."""
+    return dict(_left_out(tiles.batches) + Counter({"far from the tissue": tiles.n_strays}))
+
+
+def _check_overlap(keys: list[str], low: np.ndarray, high: np.ndarray) -> None:
+    shared = np.clip(np.minimum(high[:, None], high) - np.maximum(low[:, None], low), 0, None).prod(axis=2)
+    areas = (high - low).prod(axis=1)
+    overlapping = np.argwhere(np.triu(shared > 0.5 * np.sqrt(areas[:, None] * areas), 1))
+    if len(overlapping):
+        raise ValueError(
+            f"The points {listed([keys[index] for index in overlapping[0]])} largely overlap, so they are not pieces "
+            "of one slide. If they are separate samples, use `tl.ssam(samples={name: points_key, ...})`."
+        )

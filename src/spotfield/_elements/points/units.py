@@ -1,0 +1,102 @@
+"""What the points' own coordinates are in µm, and when they cannot be taken as µm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from spatialdata import SpatialData
+
+from spotfield._core.molecules.vendors import USUAL_PLANE_SPACINGS, USUAL_SCALES
+from spotfield._elements.points.frame import matrices
+from spotfield._elements.store.records import notes, results
+from spotfield._settings import logger
+
+# A few hand-placed molecules may well sit on whole numbers.
+_ENOUGH_TO_JUDGE = 200
+_DENSER_THAN_ANY_TISSUE = 500  # molecules per µm²
+
+
+@dataclass(frozen=True)
+class Units:
+    """µm per unit on x, y and z."""
+
+    scale: tuple[float, ...]
+    stated: str  # the axes whose scale the user or the file's format gave
+
+    @property
+    def as_argument(self) -> float | list[float] | None:
+        """The `microns_per_unit` that gives these units again."""
+        if not self.stated:
+            return None
+        return list(self.scale[: len(self.stated)])
+
+    def check(self, whole_axes: set[str], n_rows: int, extent: np.ndarray) -> None:
+        """Refuse coordinates that were assumed to be µm and plainly are not."""
+        if n_rows < _ENOUGH_TO_JUDGE:
+            return
+        if not self.stated and {"x", "y"} <= whole_axes:
+            raise ValueError(
+                "Every x and y is a whole number, so the coordinates look like pixels. Say how large a pixel is "
+                f"with `microns_per_unit`. {USUAL_SCALES}"
+            )
+        if not self.stated and extent.all() and n_rows > _DENSER_THAN_ANY_TISSUE * extent.prod():
+            raise ValueError(
+                f"{n_rows:,} molecules span only {extent[0]:.3g} × {extent[1]:.3g} units, which cannot be µm. "
+                "Say what a unit is with `microns_per_unit` (1000 for mm)."
+            )
+        if "z" in whole_axes and "z" not in self.stated:
+            x, y, _ = self.scale
+            raise ValueError(
+                "Every z is a whole number, so it looks like a plane index. For `ndim=3` give one scale an axis, "
+                f"`microns_per_unit=({x:g}, {y:g}, spacing)`. {USUAL_PLANE_SPACINGS}"
+            )
+
+
+def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
+    uses = [(field["points"], field) for field in notes(sdata, "fields").values()]
+    for result in results(sdata):
+        uses += [([result.current(key) for key in field["points"]], field) for field in result.record.fields]
+        uses.append((result.points, result.record.params))
+    options = [one for points, one in uses if set(keys) <= set(points)]
+    if options and "frame" in options[0]:
+        _check_not_converted(sdata, keys[0], options[0])
+    return next(filter(None, (one.get("microns_per_unit") for one in options)), None)
+
+
+def _check_not_converted(sdata: SpatialData, key: str, field: dict[str, Any]) -> None:
+    """`spatialdata.transform` puts points in the units of a coordinate system, and the earlier scale is then wrong."""
+    before = np.sqrt(np.prod((field["microns_per_unit"] or [1, 1])[:2]))
+    for system, matrix in matrices(sdata.points[key]).items():
+        if system in field["frame"] and np.allclose(matrix[:2, :2], np.eye(2)):
+            now = abs(np.linalg.det(np.array(field["frame"][system])[:2, :2])) ** -0.5
+            if not np.isclose(now, before):
+                raise ValueError(
+                    f"A unit of the points {key!r} was {before:.6g} µm, but they seem to have been transformed to "
+                    f"{system!r}, where it is {now:.6g} µm. Say which is right with `microns_per_unit`."
+                )
+
+
+def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] | None, ndim: int) -> Units:
+    """The units of points: as given, else as an earlier step was given, else as the reader marked them."""
+    if given is None:
+        given = _used_before(sdata, keys)
+        if given is not None and set(given) != {1}:
+            logger.info(f"Taking `microns_per_unit={given}` from an earlier step")
+    if given is None:
+        marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
+        if not marked and "x_global_px" in sdata.points[keys[0]].columns:
+            raise ValueError(
+                "CosMx coordinates are pixels, whose size varies by instrument. "
+                f"Pass `microns_per_unit`. {USUAL_SCALES}"
+            )
+        return Units((1.0, 1.0, 1.0), marked)
+    values = np.atleast_1d(given)
+    if (
+        values.dtype.kind not in "iuf"
+        or values.shape not in ((1,), (2,), (3,))
+        or not (0 < values.min() <= values.max() < np.inf)
+    ):
+        raise ValueError(f"`microns_per_unit` must be a number above 0, or one for each of x, y and z, not {given!r}.")
+    x, y, z = np.resize(values, 3).astype(float).tolist()
+    return Units((x, y, z), "xyz" if len(values) == 3 else "xy")

@@ -1,0 +1,278 @@
+"""Reference signatures, from the forms in which users hold them, matched to a slide's genes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from spotfield._core.runtime.checks import listed
+from spotfield._core.vectors.clustering import balanced_sample, centroids
+from spotfield._core.vectors.normalization import Normalization, fit_normalization
+from spotfield._elements.points.batches import as_text
+from spotfield._elements.store.records import fingerprint_of
+from spotfield._settings import logger
+
+# Cells kept for normalising, as a number of dense values; the means use every cell.
+_MAX_CELL_VALUES = 50_000_000
+_MAX_LOG_VALUE = 25
+_PROBE_ROWS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """Expression of named cell types over the genes that they share with a slide."""
+
+    names: list[str]
+    #: The shared genes, in the slide's order and spelling.
+    genes: list[str]
+    #: Where each of ``genes`` stands among the slide's.
+    positions: np.ndarray
+    #: Types by genes: means on a linear scale, or scaled values if any is negative.
+    profiles: np.ndarray
+    scaled: bool
+    #: Raw counts of single cells and the type of each, if the reference has them.
+    cells: tuple[sparse.csr_array, np.ndarray] | None = None
+
+    @property
+    def means(self) -> np.ndarray | None:
+        """Non-negative mean expression, types by genes; None for scaled signatures."""
+        return None if self.scaled else self.profiles
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the names, genes and values."""
+        return fingerprint_of(self.names, self.genes, self.profiles.astype(np.float32))
+
+    def normalized(self, model: Normalization) -> np.ndarray:
+        """Types by shared genes, comparable with vectors under ``model``, which was fitted on all the slide's genes."""
+        if self.scaled:
+            return self.profiles.astype(np.float32)
+        if self.cells is not None and model.method == "sctransform":
+            counts, types = self.cells
+            return centroids(fit_normalization(counts).apply(counts), types, len(self.names))
+        return model.apply_to_profiles(self.profiles, self.positions)
+
+
+def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, genes: Sequence[str]) -> Reference:
+    """Match a table of profiles, either way round, or cells grouped by ``groupby``, to a slide's ``genes``."""
+    genes = [str(gene) for gene in genes]
+    if isinstance(signatures, AnnData):
+        values, row_types, columns = _from_anndata(signatures, groupby, genes)
+    elif isinstance(signatures, pd.DataFrame):
+        values, row_types, columns = _from_frame(signatures, groupby, genes)
+    else:
+        raise ValueError(
+            f"signatures must be a DataFrame or an AnnData, not {type(signatures).__name__}. "
+            "Read a file first, with pandas.read_csv(path, index_col=0) or anndata.read_h5ad(path)."
+        )
+    matches = match_genes(columns, genes)
+    positions = np.flatnonzero(np.bincount(matches + 1)[1:])
+    _report_overlap(columns, matches, genes, positions)
+
+    base = _log_base(values, signatures.uns.get("log1p") if isinstance(signatures, AnnData) else None)
+    values = sparse.csr_array(values[:, np.flatnonzero(matches >= 0)], dtype=float)
+    if not np.isfinite(values.data).all():
+        broken = np.unique(matches[matches >= 0][values.indices[~np.isfinite(values.data)]])
+        raise ValueError(
+            f"The signatures have missing or infinite values for {listed([genes[i] for i in broken])}. "
+            "Fill them in (with fillna(0) if they mean no expression) or remove those genes."
+        )
+    scaled = bool(values.nnz and values.data.min() < 0)
+    if base and not scaled:
+        logger.info("The signatures are log-normalised; using them on the linear scale.")
+        values.data = np.expm1(values.data * np.log(base))
+    values = _join_repeated_genes(values, np.searchsorted(positions, matches[matches >= 0]), scaled)
+
+    profiles = centroids(values, row_types.codes, len(row_types.categories))
+    names = np.array(row_types.categories, object)
+    expressed = profiles.any(axis=1)
+    if not expressed.any():
+        raise ValueError("The signatures are zero for every gene that they share with the slide.")
+    if not expressed.all():
+        logger.warning(f"Leaving out types that express none of the shared genes: {listed(names[~expressed])}.")
+    types = row_types.set_categories(names[expressed]).codes
+    cells = None if scaled else _single_cells(values, types)
+    shared = [genes[i] for i in positions.tolist()]
+    return Reference(names[expressed].tolist(), shared, positions, profiles[expressed], scaled, cells)
+
+
+def match_genes(names: Iterable[Any], genes: Sequence[str]) -> np.ndarray:
+    """The position in ``genes`` of each name, or -1. Letter case is ignored where that leaves one candidate a side."""
+    names = names.tolist() if isinstance(names, pd.Index) else list(names)
+    exact = dict(zip(map(str.strip, genes), range(len(genes)), strict=True))
+    if all(map(exact.__contains__, names)):
+        return np.fromiter(map(exact.__getitem__, names), np.int64, len(names))
+    cleaned = [_text(name) for name in names]
+    spellings = Counter(name.casefold() for name in set(cleaned))
+    candidates = Counter(gene.casefold() for gene in exact)
+    folded = {g.casefold(): i for g, i in exact.items() if spellings[g.casefold()] == candidates[g.casefold()] == 1}
+    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in cleaned], np.int64)
+
+
+def gene_positions(names: Sequence[Any], genes: Sequence[str]) -> np.ndarray:
+    """The positions of genes that a user named, all of which must exist."""
+    positions = match_genes(names, genes)
+    if unknown := [_text(name) for name, position in zip(names, positions, strict=True) if position < 0]:
+        similar = get_close_matches(unknown[0], genes)
+        hint = f"Did you mean {listed(similar)}?" if similar else f"Its genes are {listed(genes)}."
+        raise ValueError(f"The slide has no gene {listed(unknown)}. {hint}")
+    return positions
+
+
+def _text(name: Any) -> str:
+    return as_text(name).strip()
+
+
+def _n_shared(names: Iterable[Any], genes: Sequence[str]) -> int:
+    return np.count_nonzero(np.bincount(match_genes(names, genes) + 1)[1:])
+
+
+def _types(labels: pd.Series | pd.Index) -> pd.Categorical:
+    """Type names as text, in the order of their categories or else of their first appearance."""
+    named = pd.Categorical(labels) if labels.dtype == "category" else pd.Categorical(labels, labels.dropna().unique())
+    named = named.remove_unused_categories()
+    codes, names = pd.factorize(pd.Index([_text(name) or None for name in named.categories], dtype=object))
+    if not len(names):
+        raise ValueError("The signatures name no cell type: every label is missing.")
+    if unnamed := int((np.append(codes, -1)[named.codes] < 0).sum()):
+        logger.info(f"Leaving out {unnamed:,} rows of the signatures that have no type.")
+    return pd.Categorical.from_codes(np.append(codes, -1)[named.codes], names)
+
+
+def _from_anndata(adata: AnnData, groupby: str | None, genes: list[str]) -> tuple[Any, pd.Categorical, pd.Index]:
+    if groupby not in adata.obs:
+        raise ValueError(
+            f"groupby must name the column of the signatures' obs that holds the cell types, not {groupby!r}. "
+            f"Its columns are: {listed(adata.obs.columns, 30) or 'none'}."
+        )
+    adata = adata.to_memory() if adata.isbacked else adata
+    sources = [(adata.X, adata.var), (adata.layers.get("counts"), adata.var)]
+    if adata.raw is not None:
+        sources.append((adata.raw.X, adata.raw.var))
+    sources = [(sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x), v) for x, v in sources if x is not None]
+    if not sources:
+        raise ValueError("The signatures hold no expression: put counts in X or in layers['counts'].")
+    # Counts serve every method, other non-negative values most, and scaled ones only the correlation.
+    values, var = min(
+        sources, key=lambda one: (_probe(one[0]).min(initial=0) < 0, not _is_counts(one[0]), -len(one[1]))
+    )
+    # Objects indexed by Ensembl id keep the symbols in a column.
+    symbols = [var.index, *(pd.Index(var[column]) for column in var.select_dtypes(exclude=["number", "bool"]))]
+    return values, _types(adata.obs[groupby]), max(symbols, key=lambda names: _n_shared(names, genes))
+
+
+def _from_frame(frame: pd.DataFrame, groupby: str | None, genes: list[str]) -> tuple[Any, pd.Categorical, pd.Index]:
+    if groupby is not None and groupby not in [*frame.columns, *frame.index.names]:
+        raise ValueError(f"The signatures have no column {groupby!r}. A table of mean profiles needs no groupby.")
+    frame = frame.dropna(how="all").dropna(how="all", axis=1)
+    if frame.empty:
+        raise ValueError("The table of signatures is empty.")
+    if groupby is not None:
+        frame = frame.set_index(groupby) if groupby in frame else frame.set_axis(frame.index.get_level_values(groupby))
+    elif pd.api.types.is_integer_dtype(frame.index) and pd.to_numeric(frame.iloc[:, 0], errors="coerce").isna().any():
+        frame = frame.iloc[:, 1:].set_axis(pd.Index(frame.iloc[:, 0]))  # read without index_col
+        frame = frame.dropna(how="all")
+    # The longer side is usually the genes, and if more of it match than the other has names, that settles it.
+    turned = groupby is None and len(frame.index) > len(frame.columns)
+    frame = frame.T if turned else frame
+    n_shared = _n_shared(frame.columns, genes)
+    if groupby is None and n_shared <= len(frame) and (n_rows := _n_shared(frame.index, genes)) + turned > n_shared:
+        frame, n_shared = frame.T, n_rows
+    if frame.index.nlevels > 1 or frame.columns.nlevels > 1:
+        raise ValueError("The signatures have several levels of labels. Keep one for the types and one for the genes.")
+    if not n_shared:
+        raise _no_shared_genes(f"columns {listed(frame.columns, 4)} and rows {listed(frame.index, 4)}", genes)
+    try:
+        values = frame.to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The signatures must hold only numbers ({error}). Remove rows and columns of text, "
+            "and check the file's decimal mark."
+        ) from error
+    if groupby is None and frame.index.has_duplicates:
+        logger.info(f"Averaging repeated types: {listed(frame.index[frame.index.duplicated()].unique())}.")
+    return values, _types(frame.index), frame.columns
+
+
+def _no_shared_genes(described: str, genes: list[str]) -> ValueError:
+    return ValueError(
+        f"The signatures share no genes with the slide. They have {described}; the slide has {listed(genes, 4)}. "
+        "Use the same kind of gene name in both."
+    )
+
+
+def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], positions: np.ndarray) -> None:
+    if not len(positions):
+        raise _no_shared_genes(listed(columns, 4), genes)
+    if len(positions) == 1 < len(genes):
+        raise ValueError(
+            f"The signatures share only the gene {genes[positions[0]]!r} with the slide, and one gene cannot tell "
+            "types apart. Use the same kind of gene name in both."
+        )
+    if missing := [genes[i] for i in np.delete(np.arange(len(genes)), positions)]:
+        logger.warning(f"{len(missing):,} of {len(genes):,} genes are not in the signatures: {listed(missing)}.")
+    if len(extra := columns[np.flatnonzero(matches < 0)]):
+        logger.info(f"{len(extra):,} genes of the signatures are not on the slide: {listed(extra)}.")
+
+
+def _probe(values: Any) -> np.ndarray:
+    """Evenly spaced rows, from which to tell what kind of values a matrix holds."""
+    rows = values[:: max(1, values.shape[0] // _PROBE_ROWS)]
+    return np.nan_to_num(np.asarray(rows.toarray() if sparse.issparse(rows) else rows, float), posinf=0, neginf=0)
+
+
+def _is_counts(values: Any) -> bool:
+    probe = _probe(values)
+    return bool(np.all(probe == np.round(probe)))
+
+
+def _log_base(values: Any, mark: Any) -> float | None:
+    """The base of ``log(1 + x)`` if scanpy marked it, or if undoing it gives equal totals or multiples of a unit."""
+    probe = _probe(values)
+    probe = probe[probe.any(axis=1)]
+    if _is_counts(probe) or probe.min() < 0 or probe.max() > _MAX_LOG_VALUE or _is_regular(probe):
+        return None
+    for base in (np.e, 2.0, 10.0):
+        if _is_regular(np.expm1(probe * np.log(base))):
+            return base
+    return None if mark is None else float(dict(mark).get("base") or np.e)
+
+
+def _is_regular(rows: np.ndarray) -> bool:
+    """Whether rows look like counts after scaling: they have one total, or each is whole multiples of its least."""
+    totals = rows.sum(axis=1)
+    if len(rows) > 2 and np.ptp(totals) < 1e-3 * totals.mean() and np.ptp(np.sort(rows), axis=0).max() > 1e-3:
+        return True
+    multiples = rows / np.where(rows > 0, rows, np.inf).min(axis=1, keepdims=True)
+    telling = multiples[(multiples > 1.01) & (multiples < 100)]
+    return len(telling) >= 20 and bool(np.mean(np.abs(telling - np.round(telling)) < 0.01) > 0.7)
+
+
+def _join_repeated_genes(values: sparse.csr_array, gene: np.ndarray, scaled: bool) -> sparse.csr_array:
+    """One column a gene, in order: copies count once, and different ones add up (or average, if scaled)."""
+    if np.array_equal(gene, np.arange(len(gene))):
+        return values
+    weights = np.ones(len(gene))
+    repeated = np.flatnonzero(np.bincount(gene) > 1)
+    for columns in (np.flatnonzero(gene == index) for index in repeated):
+        copies = values[:, columns].toarray()
+        if scaled or (copies == copies[:, :1]).all():
+            weights[columns] = 1 / len(columns)
+    if len(repeated):
+        logger.info(f"Joining {len(repeated):,} genes that the signatures list more than once.")
+    return values @ sparse.csr_array((weights, (np.arange(len(gene)), gene)))
+
+
+def _single_cells(values: sparse.csr_array, types: np.ndarray) -> tuple[sparse.csr_array, np.ndarray] | None:
+    """A bounded sample of the typed rows, if they are raw counts of several cells a type."""
+    rows = np.flatnonzero((types >= 0) & (values.sum(axis=1) > 0))
+    if len(rows) < 5 * (int(types.max()) + 1) or not _is_counts(values):
+        return None
+    rows = rows[balanced_sample(types[rows], _MAX_CELL_VALUES // values.shape[1], np.random.default_rng(0))]
+    return values[rows], types[rows]

@@ -1,0 +1,114 @@
+"""The pixels of a class map that lie under each cell of a table, whether the cells are shapes or labels."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import shapely
+from anndata import AnnData
+from scipy import sparse
+from spatialdata import SpatialData
+
+from spotfield._core.geometry.polygon_pixels import pixels_in
+from spotfield._core.runtime.checks import listed
+from spotfield._elements.maps.class_maps import ClassMap
+from spotfield._elements.maps.masks import outlines
+from spotfield._elements.maps.rasters import finest
+from spotfield._elements.points.batches import as_text
+from spotfield._elements.points.frame import apply
+from spotfield._elements.store.keys import resolve
+
+_PIXELS_AT_ONCE = 1_000_000
+
+#: Rows of the table, and for each a pixel's position in the flattened map.
+Pixels = tuple[np.ndarray, np.ndarray]
+
+
+def linked_table(sdata: SpatialData, table_key: str) -> AnnData:
+    """A table whose rows are shapes or labels of the object."""
+    resolve(table_key, list(sdata.tables), [], "table_key")
+    table = sdata.tables[table_key]
+    link = table.uns.get("spatialdata_attrs")
+    if not link:
+        raise ValueError(
+            f"{table_key!r} annotates no element. Link it to its cells with `TableModel.parse(region=...)`."
+        )
+    regions = table.obs[link["region_key"]].unique()
+    if absent := [name for name in regions if name not in sdata.shapes and name not in sdata.labels]:
+        raise ValueError(f"{table_key!r} annotates {listed(absent)}, but the object has no such shapes or labels.")
+    return table
+
+
+def footprints(sdata: SpatialData, table_key: str, class_map: ClassMap) -> Iterator[Pixels]:
+    """Yield the cells' pixels, a bounded number at a time. A flat cell reaches through all planes of a 3D map."""
+    table, grid = linked_table(sdata, table_key), class_map.grid
+    link, n_found = table.uns["spatialdata_attrs"], 0
+    for key, rows in table.obs.groupby(link["region_key"], observed=True).indices.items():
+        element, ids = sdata[key], table.obs[link["instance_key"]].iloc[rows]
+        ndim = 2 if key in sdata.shapes else min(finest(element).ndim, grid.ndim)
+        to_pixels = np.linalg.solve(grid.matrix, class_map.frame.to_microns(element, key, ndim))
+        shape, n_planes = grid.shape[-ndim:], grid.planes if ndim == 2 else 1
+        under = _under_shapes if key in sdata.shapes else _under_labels
+        for cells, pixels in under(element, ids, to_pixels, shape):
+            n_found += len(cells)
+            for plane in range(n_planes):
+                yield rows[cells], pixels + plane * np.prod(shape)
+    if not n_found:
+        raise ValueError(
+            f"No cell of {table_key!r} lies on {class_map.key!r}. Check the table's ids and the cells' transformation."
+        )
+
+
+def classes_under_cells(
+    sdata: SpatialData, table_key: str, class_map: ClassMap, classes: np.ndarray, score: np.ndarray | None = None
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Cells by classes, background first: how many of a cell's pixels have the class, and the sum of their scores."""
+    shape = (sdata.tables[table_key].n_obs, int(classes.max()) + 1)
+    keys, counts, sums = [], [], []
+    for rows, pixels in footprints(sdata, table_key, class_map):
+        index, distinct = pd.factorize(rows * shape[1] + classes.ravel()[pixels])
+        keys.append(distinct)
+        counts.append(np.bincount(index))
+        sums.append(counts[-1] * np.nan if score is None else np.bincount(index, score.ravel()[pixels]))
+    where = np.divmod(np.concatenate(keys), shape[1])
+    return sparse.csr_array((np.concatenate(counts), where), shape), sparse.csr_array(
+        (np.concatenate(sums), where), shape
+    )
+
+
+def _under_shapes(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
+    cells = pd.Index(map(as_text, ids)).get_indexer(list(map(as_text, element.index)))
+    polygons = shapely.transform(outlines(element)[cells >= 0], lambda coords: apply(to_pixels, coords))
+    cells = cells[cells >= 0]
+    batch = np.cumsum(np.nan_to_num(shapely.area(polygons)).clip(50, np.prod(shape))) // _PIXELS_AT_ONCE
+    for some in np.split(np.arange(len(cells)), np.flatnonzero(np.diff(batch)) + 1):
+        owners, y, x = pixels_in(polygons[some], shape)
+        yield cells[some][owners], y * shape[1] + x
+
+
+def _under_labels(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
+    """Sample the labels about once for each pixel of the map: every few of finer pixels, several times in coarser."""
+    labels, cells = da.asarray(finest(element).data), pd.Index(ids.astype(np.int64))
+    ndim = len(shape)
+    steps = np.ones(labels.ndim)
+    steps[-ndim:] = 1 / np.linalg.norm(to_pixels[:ndim, :ndim], axis=0)[::-1]
+    # A stack of planes must be seen whole, or cells could hide between them.
+    steps[:-2] = steps[:-2].clip(max=1)
+    places = [np.arange(min(step, n) / 2, n, step) for step, n in zip(steps, labels.shape, strict=True)]
+    edges = [np.cumsum((0, *sizes)) for sizes in labels.chunks]
+    for block in product(*map(range, labels.numblocks)):
+        near = [at[(at >= edge[i]) & (at < edge[i + 1])] for at, edge, i in zip(places, edges, block, strict=True)]
+        data = labels.blocks[block].compute(scheduler="synchronous")
+        n_parts = -(-int(np.prod([len(at) for at in near])) // _PIXELS_AT_ONCE)
+        for first in np.array_split(near[0], n_parts) if n_parts else ():
+            axes = [first, *near[1:]]
+            values = data[np.ix_(*(at.astype(int) - edge[i] for at, edge, i in zip(axes, edges, block, strict=True)))]
+            where = np.nonzero(values)
+            coords = np.stack([at[index] for at, index in zip(axes, where, strict=True)][::-1][:ndim], axis=1)
+            pixels = np.floor(apply(to_pixels, coords))[:, ::-1].astype(np.int64)
+            rows = cells.get_indexer(values[where].astype(np.int64))
+            kept = (rows >= 0) & ((pixels >= 0) & (pixels < shape)).all(axis=1)
+            yield rows[kept], np.ravel_multi_index(tuple(pixels[kept].T), shape)

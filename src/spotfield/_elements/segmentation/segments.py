@@ -1,0 +1,271 @@
+"""A user's segmentation, in any of its forms, beside the molecules of a slide."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from geopandas import GeoDataFrame
+from scipy import sparse
+from spatialdata import SpatialData
+from spatialdata.models import ShapesModel
+
+from spotfield._core.cells.blocks import Finder, Segmentation, measure_hulls, sub_ticks
+from spotfield._core.geometry.hulls import as_polygons, bounds_of, centres_of, empty_hulls, merge_hulls, reach_of
+from spotfield._core.molecules.shards import Box, Columns
+from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.tasks import share
+from spotfield._elements.maps.rasters import finest
+from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.frame import Frame, matrices, shared_system
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation import cell_ids
+from spotfield._elements.segmentation.from_column import ColumnSource, carried_segments
+from spotfield._elements.segmentation.from_elements import ElementSource, annotations, read_labels, read_shapes
+from spotfield._elements.store.keys import owners, resolve
+from spotfield._elements.store.records import notes
+from spotfield._elements.store.results import check_fresh, lookup
+
+Keys = str | Sequence[str] | None
+
+#: The section of notes that names the results of `tl.find_cells` which hold no cell.
+NOTHING_FOUND = "nothing_found"
+
+_ID_COLUMNS = ("cell_id", "cell_ID", "CellID", "cell")
+_NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id")
+
+
+def _is_class_map(sdata: SpatialData, key: str) -> bool:
+    if key not in sdata.labels:
+        return False
+    tables = (obs for obs, instance in annotations(sdata, key) if instance == "label")
+    return key in owners(sdata) or any(
+        obs[name].is_unique for obs in tables for name in ("cell_type", "domain") if name in obs
+    )
+
+
+def resolve_cells(
+    sdata: SpatialData, slide: Slide, cells_key: Keys, cell_column: str | None, *, required: bool = True
+) -> tuple[list[str], str | None]:
+    """The elements or the column that hold the segmentation. With no shapes or labels, the points' own cell ids."""
+    if cell_column is not None:
+        if cells_key is not None:
+            raise ValueError("Give either `cells_key` or `cell_column`, not both.")
+        return [], cell_column
+    available, ours = [*sdata.shapes, *sdata.labels], owners(sdata)
+    candidates = [key for key in available if key not in ours and not _is_class_map(sdata, key)]
+    if cells_key is None and not candidates:
+        points = slide.points[slide.keys[0]]
+        declared = points.attrs.get("spatialdata_attrs", {}).get("instance_key")
+        column = next((name for name in (declared, *_ID_COLUMNS) if name in points.columns), None)
+        if column is None and required:
+            raise ValueError(
+                "The object has no segmentation. Name shapes or labels in `cells_key`, or a column of cell ids in "
+                "`cell_column`. With no segmentation at all, `tl.find_cells` finds cells from the molecules."
+            )
+        return [], column
+    keys = resolve(cells_key, available, candidates, "cells_key")
+    if maps := [key for key in keys if _is_class_map(sdata, key)]:
+        raise ValueError(f"{listed(maps)} is a map of classes, not of cells. Name a segmentation in `cells_key`.")
+    return keys, None
+
+
+def _carried(batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: str | None, planes: dict) -> Columns:
+    columns = {} if column is None else {"segment": column.segments(batch)}
+    if fine:
+        columns["fine"] = sub_ticks(batch.coords)
+    if nuclear is not None:
+        codes, values = pd.factorize(batch.frame[nuclear], use_na_sentinel=False)
+        text = cell_ids.as_ids(values).str.lower()
+        flags = (
+            text == "nuclear" if nuclear == "CellComp" else ~(cell_ids.means_no_cell(text) | text.isin(["0", "false"]))
+        )
+        columns["nuclear"] = np.asarray(flags, bool)[codes]
+    if planes:
+        weights = planes[batch.key]
+        axes = (
+            weight * batch.frame[axis].to_numpy(float) for axis, weight in zip("xyz", weights, strict=False) if weight
+        )
+        plane = sum(axes, np.full(len(batch.frame), weights[3] + 1e-6))
+        columns["plane"] = np.floor(np.nan_to_num(plane, nan=-1)).clip(-1, 2**15 - 1).astype(np.int16)
+    return columns
+
+
+def _planes(sdata: SpatialData, slide: Slide, keys: list[str]) -> dict[str, np.ndarray]:
+    """For each points element, the weights of x, y, z and 1 that give the plane of the 3D labels among `keys`."""
+    volumes = [key for key in keys if key in sdata.labels and finest(sdata.labels[key]).ndim == 3]
+    if not volumes:
+        return {}
+    if finest(sdata.labels[volumes[0]]).shape[0] == 1:
+        return {key: np.zeros(4) for key in slide.keys}
+    if len(volumes) > 1 or any("z" not in points.columns for points in slide.points.values()):
+        raise ValueError(
+            f"The 3D labels {listed(volumes)} must be one element, and the points must have a z coordinate."
+        )
+    theirs, planes = matrices(sdata.labels[volumes[0]]), {}
+    for key, points in slide.points.items():
+        system = shared_system(theirs, matrices(points)) or ""
+        planes[key] = np.linalg.solve(theirs[system], matrices(points)[system])[2]
+    return planes
+
+
+def _unique_names(names: list[pd.Index], keys: list[str], n_own: int) -> list[pd.Index]:
+    """Ids that two elements share get their element's name. The user's own win over those of extra cells."""
+
+    def clash(some: list[pd.Index]) -> bool:
+        return len(some) > 1 and not some[0].unique().append([one.unique() for one in some[1:]]).is_unique
+
+    suffixed = [one + f"_{key}" for one, key in zip(names, keys, strict=True)]
+    own = suffixed[:n_own] if clash(names[:n_own]) else names[:n_own]
+    return own + (suffixed[n_own:] if clash(own + names[n_own:]) else names[n_own:])
+
+
+def _extent(low: Sequence[float], high: Sequence[float]) -> str:
+    return f"x {low[0]:,.0f} to {high[0]:,.0f}, y {low[1]:,.0f} to {high[1]:,.0f} µm"
+
+
+class Segments:
+    """A slide's molecules in tiles, and its cells with the user's ids."""
+
+    def __init__(
+        self,
+        sdata: SpatialData,
+        slide: Slide,
+        keys: Sequence[str],
+        column: str | None,
+        *,
+        nuclear_only: bool = False,
+        extra_key: Keys = None,
+        exact: bool = False,
+    ) -> None:
+        self.slide = slide
+        wanted = [extra_key] if isinstance(extra_key, str) else list(extra_key or ())
+        wanted = [key for key in wanted if key in sdata or key not in notes(sdata, NOTHING_FOUND)]
+        extra_keys = resolve(wanted, [*sdata.shapes, *sdata.labels], [], "extra_cells_key") if wanted else []
+        if set(extra_keys) & set(keys) or any(_is_class_map(sdata, key) for key in extra_keys):
+            raise ValueError(
+                "`extra_cells_key` must name cells other than those of `cells_key`, and no map of classes."
+            )
+        #: Our own results among the inputs, with their fingerprints.
+        self.inputs = {}
+        for key in [*keys, *extra_keys]:
+            if (
+                result := lookup(sdata, key.removesuffix("_cells")) or lookup(sdata, key)
+            ) and key in result.record.elements:
+                check_fresh(sdata, result)
+                self.inputs[result.key] = result.record.latest
+        shared = set.intersection(*(set(points.columns) for points in slide.points.values()))
+        nuclear = next((name for name in _NUCLEAR_COLUMNS if name in shared), None) if nuclear_only else None
+        if nuclear_only and nuclear is None:
+            raise ValueError(
+                f"`nuclear_only` needs one of the columns {listed(_NUCLEAR_COLUMNS)}. Without one, name the nuclei's "
+                "shapes or labels in `cells_key`."
+            )
+
+        self.source = f"the column {column!r}" if column else listed(list(keys))
+        by_column = None if column is None else ColumnSource.read(slide, column)
+        self.elements = [self._read(sdata, key, len(keys) > 1) for key in [*keys, *extra_keys]]
+        planes = _planes(sdata, slide, [*keys, *extra_keys])
+        read = [*(by_column.columns if by_column else ()), *filter(None, [nuclear]), *("z" if planes else "")]
+        carried = partial(_carried, fine=bool(self.elements) or exact, nuclear=nuclear, planes=planes)
+        self.tiles = slide.tiles_with(
+            carried, share(by_column and replace(by_column, hulls=empty_hulls(0))), columns=read
+        )
+
+        sources: list[Any] = [*filter(None, [by_column]), *self.elements]
+        n_own = len(sources) - len(extra_keys)
+        names = _unique_names([one.names for one in sources], [*filter(None, [column]), *keys, *extra_keys], n_own)
+        cell, ids = pd.factorize(pd.Index([], dtype=str).append(names))
+        self.names = pd.Index(ids, dtype=str)
+        hulls = np.concatenate([empty_hulls(0), *(one.hulls for one in sources)])
+        starts = np.cumsum([0, *(len(one.hulls) for one in sources)])
+        n_segments = starts[n_own]
+
+        def finders(box: Box, near: np.ndarray) -> list[Finder]:
+            found: list[Finder] = []
+            for one, (first, end) in zip(sources, itertools.pairwise(starts), strict=True):
+                if len(own := near[(near >= first) & (near < end)] - first):
+                    found.append(carried_segments if one is by_column else one.finder(box, own, first))
+            return found
+
+        extra = np.arange(len(ids)) > cell[:n_segments].max(initial=-1)
+        self.cells = Segmentation(cell.astype(np.int32), hulls, extra, finders, nuclear_only)
+        self._bounds = bounds_of(hulls[:n_segments][np.isfinite(hulls[:n_segments, 0])])
+        if n_own:
+            self._check_place(sources[:n_own] if column is None else [])
+        #: By cell, the hull of its segments.
+        self.hulls = merge_hulls(hulls, cell, len(ids))
+        if column or nuclear_only:
+            self.cells.hulls = np.concatenate([measure_hulls(self.tiles, self.cells)[:n_segments], hulls[n_segments:]])
+            measured = merge_hulls(self.cells.hulls, cell, len(ids))
+            self.hulls = np.where(np.isfinite(measured), measured, self.hulls)
+        # An empty shape still gets a row in the tables, and so a place.
+        self.hulls[~np.isfinite(self.hulls[:, 0])] = reach_of(self.tiles.low)
+
+    def _read(self, sdata: SpatialData, key: str, several: bool) -> ElementSource:
+        if key in sdata.labels:
+            return read_labels(sdata, key, self.slide.frame, several=several)
+        return read_shapes(sdata.shapes[key], key, self.slide.frame.to_microns(sdata.shapes[key], key))
+
+    def _check_place(self, elements: list[ElementSource]) -> None:
+        if not len(self._bounds):
+            raise ValueError(f"There is no cell in {self.source}. Name another segmentation.")
+        if (
+            not ((self._bounds[:, :2] <= self.tiles.high[:2] + 1) & (self._bounds[:, 2:] >= self.tiles.low[:2]))
+            .all(axis=1)
+            .any()
+        ):
+            self.check_holds_molecules(0)
+        for one in elements:
+            filled = np.isfinite(one.hulls[:, 0])
+            cell_ids.check_sizes(bounds_of(one.hulls[filled]), one.names[filled], repr(one.key))
+
+    def check_holds_molecules(self, n_segmented: float) -> None:
+        """Refuse a segmentation that holds no molecule."""
+        if not n_segmented:
+            raise ValueError(
+                f"No {'nuclear ' * self.cells.nuclear_only}molecule lies in a cell of {self.source}: the two do not "
+                "overlap. The cells span "
+                f"{_extent(self._bounds[:, :2].min(axis=0), self._bounds[:, 2:].max(axis=0))} and the molecules "
+                f"{_extent(self.tiles.low, self.tiles.high)}. Check their transformations and `microns_per_unit`."
+            )
+
+    def add_found(self, hulls: np.ndarray) -> None:
+        """Add extra cells with these outlines in µm, and no names. The molecules must have been read with `exact`."""
+        cells, first = self.cells, len(self.cells.cell)
+        found = read_shapes(GeoDataFrame(geometry=as_polygons(hulls)), "", np.eye(4))
+
+        def finders(box: Box, near: np.ndarray) -> list[Finder]:
+            return [*cells.finders(box, near), found.finder(box, near[near >= first] - first, first)]
+
+        cell = np.append(cells.cell, np.arange(len(hulls), dtype=np.int32) + len(cells.found))
+        is_found = np.append(cells.found, np.ones(len(hulls), bool))
+        self.cells = Segmentation(cell, np.concatenate([cells.hulls, hulls]), is_found, finders, cells.nuclear_only)
+        self.hulls = np.concatenate([self.hulls, hulls])
+
+    def centres(self, counts: sparse.csr_matrix, heights: np.ndarray) -> np.ndarray:
+        """The middle of each cell's segments in µm; in 3D, at the mean z of its molecules."""
+        if self.tiles.ndim == 2:
+            return centres_of(self.hulls)
+        totals = np.asarray(counts.sum(axis=1)).ravel()
+        middle = (self.tiles.low[2] + self.tiles.high[2]) / 2
+        return np.column_stack(
+            [centres_of(self.hulls), np.where(totals > 0, heights / np.maximum(totals, 1e-9), middle)]
+        )
+
+
+def new_cell_table(counts: sparse.csr_matrix, names: pd.Index, genes: Sequence[str], centres: np.ndarray) -> AnnData:
+    """A table of cells, named by their ids."""
+    names = names.astype(object)
+    obs = pd.DataFrame({"cell_id": names.to_numpy()}, index=names)
+    return AnnData(counts, obs=obs, var=pd.DataFrame(index=pd.Index(genes, dtype=object)), obsm={"spatial": centres})
+
+
+def cell_shapes(hulls: np.ndarray, table: AnnData, frame: Frame) -> GeoDataFrame:
+    """Outlines in µm for the rows of a `new_cell_table`."""
+    shapes = GeoDataFrame(geometry=as_polygons(hulls), index=pd.Index(table.obs["cell_id"].array))
+    return ShapesModel.parse(shapes, transformations=frame.transformations(2))

@@ -1,0 +1,109 @@
+"""A store in format 1 must always open. Running this file on the oldest supported stack writes it anew."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import spatialdata as sd
+from helpers import as_sdata
+from objects import WINDOWS, dense, elements, refused
+
+import spotfield as sf
+
+ARCHIVE = Path(__file__).parents[2] / "data" / "format_1.tar.gz"
+STEPS = {
+    "maxima_table": "pp.local_maxima",
+    "cell_types_table": "tl.map_cell_types",
+    "guided_table": "tl.map_cell_types",
+    "cell_types_filtered_table": "tl.filter_map",
+    "domains_table": "tl.domains",
+    "counts_table": "pp.count_transcripts",
+    "found_cells_table": "tl.find_cells",
+    "sparcle_table": "tl.sparcle",
+}
+OTHERS = {
+    *("transcripts", "nuclei", "density", "vector_field", "maxima", "domains", "labelled_transcripts"),
+    *(f"{key}{part}" for key in ("cell_types", "guided", "cell_types_filtered") for part in ("", "_score")),
+    *("found_cells", "sparcle_cells", "sparcle_transcripts"),
+}
+
+
+def write_archive():
+    tissue = sf.datasets.simulate(size=56, n_genes=8, n_types=3, n_layers=2, rare_share=0.3, density=0.8)
+    reference = tissue["truth"].varm["signatures"].T
+    frame = tissue["transcripts"].compute()
+    sdata = as_sdata(frame.assign(x=(frame.x * 8).round(), y=(frame.y * 8).round())[["x", "y", "gene"]])
+    sd.transformations.set_transformation(sdata["transcripts"], sd.transformations.Scale([1 / 8] * 2, ("x", "y")))
+    sdata["nuclei"] = sd.models.ShapesModel.parse(tissue["nucleus_boundaries"].iloc[::2].copy())
+    sf.tl.ssam(sdata, microns_per_unit=1 / 8, pixel_size=2, resolution=1)
+    sf.tl.annotate(sdata, signatures=reference)
+    sf.tl.map_cell_types(sdata, signatures=reference, method="correlation", key_added="guided")
+    sf.tl.filter_map(sdata, min_area=12)
+    sf.tl.domains(sdata, radius=15, n_domains=2)
+    sf.tl.curate_domains(sdata, rename={"1": "Top"})
+    sf.tl.label_transcripts(sdata)
+    sf.pp.count_transcripts(sdata)
+    sf.tl.find_cells(sdata)
+    sf.tl.sparcle(sdata, extra_cells_key="found_cells", labels_key="cell_types")
+    sf.tl.label_cells(sdata, table_key="sparcle_table")
+    with tempfile.TemporaryDirectory() as folder:
+        sdata.write(Path(folder) / "slide.zarr")
+        shutil.make_archive(ARCHIVE.with_name("format_1"), "gztar", folder)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format")
+    shutil.unpack_archive(ARCHIVE, folder, filter="data")
+    return folder / "slide.zarr"
+
+
+def test_it_opens_whole(store):
+    sdata = sd.read_zarr(store)
+    assert set(elements(sdata)) == {*STEPS, *OTHERS}
+    assert sdata.attrs["spotfield"]["format_version"] == 1
+    for name, step in STEPS.items():
+        record = sdata[name].uns["spotfield"]
+        assert (record["format_version"], record["step"]) == (1, step)
+    assert sdata["sparcle_transcripts"].compute()["sparcle_cell"].count() == sdata["sparcle_table"].X.sum()
+    assert float(sdata["density"].sum()) == pytest.approx(len(sdata["transcripts"]), rel=0.01)
+    assert list(sf.get.domain_composition(sdata).index) == ["Top", "2"]
+    assert sf.get.reference_correlations(sdata).shape[1] == 3
+    for plot in (sf.pl.cell_types, sf.pl.domains, sf.pl.density, sf.pl.maxima, sf.pl.assignments):
+        plot(sdata)
+    plt.close("all")
+
+    sdata["domains_table"].uns["spotfield"]["format_version"] = 2
+    with refused(sdata, "Upgrade spotfield"):
+        sf.tl.curate_domains(sdata)
+
+
+def test_steps_continue_from_it(store):
+    sdata = sd.read_zarr(store)
+    stored = {name: dense(sdata[name].X) for name in ("maxima_table", "counts_table")}
+    domains, field = sdata["domains"].to_numpy(), sdata["vector_field"].to_numpy()
+    sf.pp.vector_field(sdata)
+    np.testing.assert_allclose(sdata["vector_field"], field, atol=1e-4)
+    sf.tl.curate_domains(sdata, merge=[["Top", "2"]])
+    sf.tl.curate_domains(sdata, reset=True)
+    np.testing.assert_array_equal(sdata["domains"], domains)
+    sf.tl.sparcle(sdata, extra_cells_key="found_cells", labels_key="cell_types_filtered")
+
+    sf.tl.curate_clusters(sdata, rename={sdata["cell_types_table"].obs["cell_type"].iloc[0]: "Mine"})
+    with refused(sdata, "Run `tl.domains`"):
+        sf.tl.label_transcripts(sdata)
+    sf.tl.domains(sdata, **WINDOWS)
+    sf.tl.label_transcripts(sdata)
+    assert "Mine" in set(sdata["labelled_transcripts"].compute()["cell_type"])
+
+    sf.pp.local_maxima(sdata)
+    sf.pp.count_transcripts(sdata)
+    for name, values in stored.items():
+        np.testing.assert_allclose(dense(sdata[name].X), values, atol=1e-4)
+
+
+if __name__ == "__main__":
+    write_archive()
