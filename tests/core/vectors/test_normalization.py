@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,10 +10,10 @@ from spotfield._core.vectors.normalization import Normalization, fit_normalizati
 
 
 @pytest.mark.parametrize("kind", ["counts", "fractional"])
-def test_residuals_match_r(data_dir, kind):
-    # R: sctransform::vst(t(counts)), version 0.4.3, default arguments.
-    counts = sparse.csr_array(pd.read_csv(data_dir / f"sctransform/input_{kind}.csv", index_col=0).to_numpy())
-    expected = pd.read_csv(data_dir / f"sctransform/{kind}_default/residuals.csv", index_col=0)
+def test_residuals_match_r(kind):
+    folder = Path(__file__).parents[2] / "data" / "sctransform"
+    counts = sparse.csr_array(pd.read_csv(folder / f"{kind}.csv.gz", index_col=0).to_numpy())
+    expected = pd.read_csv(folder / f"{kind}_residuals.csv.gz", index_col=0)
     residuals = pd.DataFrame(fit_normalization(counts).apply(counts), expected.index, expected.columns)
     assert residuals.corrwith(expected).min() > 0.9999
     assert (residuals - expected).abs().max().max() < 0.2
