@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.geometry.hulls import distance_to
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 
 BIN = 3.0
@@ -77,7 +77,7 @@ def pair_up(
     return Pairs(*pairs), gap
 
 
-@njit(nogil=True, cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _nearest_to_bins(hulls: np.ndarray, n_rows: int, n_columns: int, n_nearest: int, reach: float) -> np.ndarray:
     distances = np.full((n_rows * n_columns, n_nearest), reach, np.float32)
     cells = np.full((n_rows * n_columns, n_nearest), -1, np.int32)
@@ -102,7 +102,7 @@ def _nearest_to_bins(hulls: np.ndarray, n_rows: int, n_columns: int, n_nearest: 
     return cells
 
 
-@njit(nogil=True, cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _expand(
     hulls: np.ndarray,
     z_ranges: np.ndarray,

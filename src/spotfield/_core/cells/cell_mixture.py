@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from scipy import sparse
+
+from spotfield._core.runtime.kernels import kernel
 
 _MAX_CELLS = 6000
 _CELLS_PER_TYPE = 8
@@ -127,7 +128,7 @@ def _variability(
     return float(np.clip((within - between) / len(overall), 1e-4, 0.02))
 
 
-@njit(nogil=True, cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _distinctness(
     summed: np.ndarray, sizes: np.ndarray, totals: np.ndarray, a: int, b: int, variability: float
 ) -> float:
@@ -145,7 +146,7 @@ def _distinctness(
     return statistic / (part * (1 - part) * dispersion * (np.sqrt(freedom) + np.sqrt(sizes[a] + sizes[b])) ** 2 + 1e-9)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _merge_alike(summed: np.ndarray, sizes: np.ndarray, variability: float, least: float) -> np.ndarray:
     n = len(sizes)
     totals, into, apart = np.zeros(n), np.arange(n), np.full((n, n), 1e9)
@@ -173,7 +174,7 @@ def _merge_alike(summed: np.ndarray, sizes: np.ndarray, variability: float, leas
                 apart[max(other, b), min(other, b)] = _distinctness(summed, sizes, totals, other, b, variability)
 
 
-@njit(nogil=True, cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _seed_cells(
     starts: np.ndarray, genes: np.ndarray, counts: np.ndarray, overall: np.ndarray, uniform: np.ndarray
 ) -> np.ndarray:
@@ -203,7 +204,7 @@ def _seed_cells(
     return seeds
 
 
-@njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _iterate(
     starts: np.ndarray,
     genes: np.ndarray,

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 
 
@@ -26,7 +26,7 @@ def count_matrix(cell: np.ndarray, genes: np.ndarray, weights: np.ndarray, shape
     return sparse.csr_matrix(arrays, shape=shape)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _tally(
     order: np.ndarray, starts: np.ndarray, genes: np.ndarray, weights: np.ndarray, n_genes: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.cells.ellipses import XX, XY, YY, Bodies, add_up
 from spotfield._core.cells.posterior import Posterior
 from spotfield._core.cells.segment_margins import fit_rims
+from spotfield._core.runtime.kernels import kernel
 
 # A cell's outline is drawn around its molecules within this many radii; the others have drifted from it.
 _BODY = 1.1
@@ -93,7 +93,7 @@ def _odds_by_ellipses(model: Posterior) -> np.ndarray:
     return rate
 
 
-@njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _lags(
     starts: np.ndarray, point: np.ndarray, x: np.ndarray, y: np.ndarray, centres: np.ndarray, state: np.ndarray
 ) -> np.ndarray:
@@ -128,7 +128,7 @@ def _decide(model: Posterior, bodies: Bodies, names: np.ndarray, rate: np.ndarra
     return decision
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _choose(pairs: tuple, points: tuple, bodies: tuple, decision: tuple) -> None:
     """Parts of one cell have one name and are visited in a row, so that their rates add."""
     starts, point, rate = pairs

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
 from spotfield._core.cells.candidates import Pairs, Points
 from spotfield._core.cells.cell_mixture import Mixture
+from spotfield._core.runtime.kernels import kernel
 
 #: The radial profile is tabulated at this many steps a radius, out to four radii.
 STEPS_PER_RADIUS, N_STEPS = 10, 40
@@ -103,14 +103,14 @@ class Bodies:
         self.point, self.distance, self.access, self.spatial, self.rate = (values[:n] for values in pairs)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def add_up(point: np.ndarray, rate: np.ndarray, total: np.ndarray) -> None:
     """Add the pairs' rates to their points."""
     for j in range(len(point)):
         total[point[j]] += rate[j]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _compact(starts: np.ndarray, pairs: tuple, alive: np.ndarray, total: np.ndarray, share: float, near: float) -> int:
     point, distance, access, spatial, rate = pairs
     n = 0
@@ -125,7 +125,7 @@ def _compact(starts: np.ndarray, pairs: tuple, alive: np.ndarray, total: np.ndar
     return n
 
 
-@njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _refit(
     pairs: tuple,
     points: tuple,

@@ -1,10 +1,10 @@
 """Cells are not ellipses. A cell reaches further where nearby molecules fit it better than its ellipse expects."""
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.cells.candidates import Points
 from spotfield._core.cells.ellipses import Bodies
+from spotfield._core.runtime.kernels import kernel
 
 _PIXELS_PER_RADIUS, _SIDE = 4.0, 28
 _KERNEL = np.array([0.3, 0.75, 1.0, 0.75, 0.3], np.float32)
@@ -20,7 +20,7 @@ def votes(bodies: Bodies, points: Points, total: np.ndarray, all_spatial: np.nda
     return np.exp((np.float32(_STRENGTH) * residuals).clip(-4, 4))
 
 
-@njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _mean_residuals(pairs: tuple, places: tuple, centres: np.ndarray, scale: float, abstaining: float) -> np.ndarray:
     starts, point, spatial, rate = pairs
     x, y, weight, total, all_spatial = places
@@ -47,7 +47,7 @@ def _mean_residuals(pairs: tuple, places: tuple, centres: np.ndarray, scale: flo
     return means
 
 
-@njit(nogil=True, cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _blur(source: np.ndarray, target: np.ndarray, stride: int) -> None:
     inner = target[2 * stride : len(target) - 2 * stride]
     inner[:] = 0

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
 from spotfield._core.cells.candidates import Points, pair_up
@@ -19,6 +18,7 @@ from spotfield._core.cells.proposals import propose
 from spotfield._core.cells.shape_priors import Morphology
 from spotfield._core.geometry.hulls import areas_of, centres_of, reach_of
 from spotfield._core.geometry.polygons import Outlined
+from spotfield._core.runtime.kernels import kernel
 
 N_ITERATIONS = 8
 _RETYPE_AFTER = (2, 4)
@@ -211,7 +211,7 @@ def _z_ranges(z: np.ndarray, segment: np.ndarray, n: int, thickness: float) -> n
     return np.where((low <= high)[:n, None], np.column_stack([low, high])[:n], [0, thickness])
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _moments(coords: np.ndarray, weights: np.ndarray, segment: np.ndarray, anchors: np.ndarray) -> np.ndarray:
     moments = np.zeros((len(anchors), 8))
     for row in range(len(segment)):
@@ -228,13 +228,13 @@ def _moments(coords: np.ndarray, weights: np.ndarray, segment: np.ndarray, ancho
     return moments
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _mark(point: np.ndarray, rate: np.ndarray, total: np.ndarray, bit: int, marks: np.ndarray) -> None:
     for j in range(len(point)):
         marks[point[j]] |= bit * (rate[j] + rate[j] >= total[point[j]])
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _count(
     starts: np.ndarray,
     point: np.ndarray,

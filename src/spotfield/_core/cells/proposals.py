@@ -1,7 +1,6 @@
 """Places where molecules crowd far from any segment, which may be cells that the segmentation missed."""
 
 import numpy as np
-from numba import njit
 from scipy import ndimage, sparse
 
 from spotfield._core.cells.candidates import BIN, Points, pair_up
@@ -9,6 +8,7 @@ from spotfield._core.cells.counts import count_matrix
 from spotfield._core.cells.ellipses import Bodies
 from spotfield._core.cells.shape_priors import Morphology
 from spotfield._core.geometry.hulls import reach_of
+from spotfield._core.runtime.kernels import kernel
 
 # In radii of the usual cell.
 _KERNEL, _SPACING, _SPACING_ALONE, _CORE, _REACH = 0.45, 1.6, 1.45, 0.6, 2.2
@@ -43,7 +43,7 @@ def propose(
     return missed, count_matrix(owner, points.gene[point], points.weight[point], nothing.shape)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _keep_apart(ranked: np.ndarray, n_rows: int, n_columns: int, distance: float) -> np.ndarray:
     taken, kept = np.zeros(n_rows * n_columns, np.bool_), np.zeros(len(ranked), np.bool_)
     span = int(distance)

@@ -7,12 +7,12 @@ level are those that make the block likeliest, which is a convex problem.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy.special import expit
 
 from spotfield._core.cells.ellipses import add_up
 from spotfield._core.cells.posterior import Posterior
 from spotfield._core.geometry.polygons import distances_to_ring
+from spotfield._core.runtime.kernels import kernel
 
 # In µm: widths of margins, and lengths over which leaks fade.
 _MARGINS, _LEAKS = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4]), np.array([1.2, 2.4])
@@ -105,7 +105,7 @@ def _distances(model: Posterior) -> np.ndarray:
     return distance
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _follow_outlines(
     pairs: tuple,
     x: np.ndarray,
@@ -131,7 +131,7 @@ def _follow_outlines(
             distance[near[k]] = max(distance[near[k]], exact[k])
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _entries(point: np.ndarray, distance: np.ndarray, n_points: int) -> tuple[np.ndarray, np.ndarray]:
     """By pair, its row of the kernels; and by point, its distance from the nearest segment."""
     first, second = np.full(n_points, 1e3, np.float32), np.full(n_points, 1e3, np.float32)
@@ -148,7 +148,7 @@ def _entries(point: np.ndarray, distance: np.ndarray, n_points: int) -> tuple[np
     return entry, first
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _terms(
     point: np.ndarray,
     entry: np.ndarray,

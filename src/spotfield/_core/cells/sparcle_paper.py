@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from spotfield._core.cells.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians, principal_axes
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.threads import serial_blas
 
 #: Radius of a mock cell, and the farthest that a molecule may lie from its cell's centre, in µm.
@@ -164,7 +164,7 @@ def _sort_into_bands(points: np.ndarray, radius: float) -> tuple[np.ndarray, tup
     return order, (np.ascontiguousarray(points[order].T), starts, float(low), float(height))
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _runs_near(query: np.ndarray, bands: tuple, radius: float, runs: np.ndarray) -> int:
     """Fill ``runs`` with the start and stop of the sorted points that may lie within the radius."""
     points, starts, low, height = bands
@@ -186,7 +186,7 @@ def _runs_near(query: np.ndarray, bands: tuple, radius: float, runs: np.ndarray)
     return last + 1 - first
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _mock_cells(
     queries: np.ndarray,
     bands: tuple,
@@ -229,7 +229,7 @@ def _mock_cells(
     return mock
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _best_gaussian(
     scores: np.ndarray, means: np.ndarray, whitening: np.ndarray, log_scales: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -267,7 +267,7 @@ def _best_gaussian(
     return best, probability
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _nearest_of_cluster(
     queries: np.ndarray, wanted: np.ndarray, bands: tuple, rows: np.ndarray, clusters: np.ndarray, reach: float
 ) -> np.ndarray:

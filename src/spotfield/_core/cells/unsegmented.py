@@ -1,12 +1,12 @@
 """Which of the proposed cells are real."""
 
 import numpy as np
-from numba import njit
 from scipy.spatial import cKDTree
 from scipy.special import expit
 
 from spotfield._core.cells.ellipses import AREA, TOTAL
 from spotfield._core.cells.posterior import Posterior
+from spotfield._core.runtime.kernels import kernel
 
 # A logistic regression on the columns of `evidence`, which have no unit. It was fitted to 60 tissues from two
 # simulators, with from none to a third of the segments removed.
@@ -38,7 +38,7 @@ def evidence(model: Posterior) -> np.ndarray:
     )
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _sum_evidence(
     pairs: tuple, weight: np.ndarray, all_spatial: np.ndarray, total: np.ndarray, background: np.ndarray, level: float
 ) -> np.ndarray:

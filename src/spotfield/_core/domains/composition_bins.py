@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-import numba
 import numpy as np
 from scipy import ndimage, sparse
+
+from spotfield._core.runtime.kernels import kernel
 
 _WINDOWS_AT_ONCE = 4096
 
@@ -145,7 +146,7 @@ def _as_volume(array: np.ndarray) -> np.ndarray:
     return array[None] if array.ndim == 2 else array
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _count_band(band: np.ndarray, width: int, n_types: int) -> np.ndarray:
     counts = np.zeros((-(-band.shape[2] // width), n_types + 1), np.int32)
     for z in range(band.shape[0]):
@@ -156,7 +157,7 @@ def _count_band(band: np.ndarray, width: int, n_types: int) -> np.ndarray:
     return counts
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _slide(
     centres: np.ndarray,
     lines: np.ndarray,
@@ -196,7 +197,7 @@ def _slide(
     return sums
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _paint(
     painted: np.ndarray,
     overlap: np.ndarray,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numba
 import numpy as np
 
 from spotfield._core.domains.composition_bins import Bins
+from spotfield._core.runtime.kernels import kernel
 
 _ANGLES = 16
 _LEVELS = 5
@@ -90,7 +90,7 @@ def _apply(
     return _gather(padded, bins.rows, bins.positions, kernels, starts, offsets, weights)[:, :n_channels]
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _gather(
     values: np.ndarray,
     rows: np.ndarray,

@@ -4,10 +4,10 @@ import math
 from functools import cache
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.geometry.grid import Grid, Window
-from spotfield._core.runtime.simd import LANES, buffer, load, multiply_add, splat, store
+from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.simd import LANES, SPARE, buffer, load, multiply_add, splat, store
 
 _STRIP = 16 * LANES
 
@@ -20,7 +20,7 @@ def gaussian_weights(sigma: float, reach: float) -> np.ndarray:
     return (weights / weights.sum()).astype(np.float32)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _convolve(
     source: np.ndarray,
     target: np.ndarray,
@@ -53,7 +53,7 @@ def _convolve(
                 store(target, at + 3 * LANES, d)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _pixels(
     coords: np.ndarray, origin: np.ndarray, pixel_size: float, factor: int, window: Window, planes: int
 ) -> np.ndarray:
@@ -86,7 +86,7 @@ class Canvas:
     def rows(self, name: str, n_rows: int, channels: int, *, clear: bool = True) -> np.ndarray:
         """A (row, channel) array."""
         size, flat = n_rows * channels, self._buffers.get((name, channels))
-        if flat is None or len(flat) < size + 5 * LANES:
+        if flat is None or len(flat) < size + SPARE:
             flat = self._buffers[name, channels] = buffer(size + size // 4)
         elif clear:
             flat[:size].view(np.uint8).fill(0)

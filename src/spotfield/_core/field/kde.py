@@ -3,12 +3,12 @@
 from functools import cache
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.field.canvas import Canvas, gaussian_weights
 from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import add_eight, buffer, lanes_of, load, splat
 
 #: The kernel is cut at this many bandwidths, where it is 0.03% of its height.
@@ -53,14 +53,14 @@ def stamps(sigma: float) -> np.ndarray:
     return lanes_of(np.exp(-0.5 * (distance / sigma) ** 2) / (sigma * np.sqrt(2 * np.pi)))
 
 
-@njit(nogil=True, cache=True, inline="always")
+@kernel(inline="always")
 def _place(coordinate: float, origin: float, inverse_size: float, n_stamps: int) -> tuple[int, int]:
     position = (coordinate - origin) * inverse_size
     pixel = np.floor(position)
     return int(pixel), min(int((position - pixel) * n_stamps), n_stamps - 1)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def locate(coords: np.ndarray, origin: np.ndarray, pixel_size: float, n_stamps: int) -> tuple[np.ndarray, np.ndarray]:
     """Each molecule's pixel on the grid and its row of `stamps`, for x, y and z."""
     pixels = np.zeros((len(coords), 3), np.int32)
@@ -71,7 +71,7 @@ def locate(coords: np.ndarray, origin: np.ndarray, pixel_size: float, n_stamps: 
     return pixels, rows
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _stamp(
     image: np.ndarray,
     window: Window,

@@ -1,7 +1,6 @@
 """Places at which to sample the vector field, and its vectors there."""
 
 import numpy as np
-from numba import njit
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
@@ -10,6 +9,7 @@ from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.draws import lottery
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.tasks import run, task
 from spotfield._settings import settings
@@ -52,7 +52,7 @@ def find_pixels(
     return indices[np.lexsort(indices.T[::-1])], sum(n_above for _, n_above in found)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _vectors(
     places: np.ndarray,
     pixels: np.ndarray,

@@ -1,8 +1,8 @@
 """Kernels on arrays whose last axis has one channel for each cell type, padded to whole SIMD vectors."""
 
 import numpy as np
-from numba import njit
 
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import (
     LANES,
     exp,
@@ -24,14 +24,14 @@ def channel_offsets(n_types: int) -> np.ndarray:
     return lanes_of(np.zeros((1, n_types)), NEVER)[0]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def add_to_pixels(layer: np.ndarray, pixels: np.ndarray, weights: np.ndarray) -> None:
     """Add each molecule's weight to its pixel of a flat layer."""
     for molecule in range(len(pixels)):
         layer[np.uint64(pixels[molecule])] += weights[molecule]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def deposit(layer: np.ndarray, pixels: np.ndarray, genes: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
     """Add each molecule's row of a genes by types table to its row of a pixels by types layer."""
     width = table.shape[1]
@@ -41,7 +41,7 @@ def deposit(layer: np.ndarray, pixels: np.ndarray, genes: np.ndarray, weights: n
             store(layer, at + lane, multiply_add(weight, load(table, row + lane), load(layer, at + lane)))
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def highest(layer: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """The greatest channel of each row."""
     width, tops = len(offsets), np.empty(len(layer), np.float32)
@@ -53,7 +53,7 @@ def highest(layer: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return tops
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def exponentiate(layer: np.ndarray, tops: np.ndarray, offsets: np.ndarray, power: float) -> np.ndarray:
     """Turn log-likelihoods into likelihoods to a power, over each row's highest. Returns the rows' sums."""
     width, sums = len(offsets), np.empty(len(layer), np.float32)
@@ -67,7 +67,7 @@ def exponentiate(layer: np.ndarray, tops: np.ndarray, offsets: np.ndarray, power
     return sums
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def share_out(layer: np.ndarray, sums: np.ndarray, weights: np.ndarray, shared: np.ndarray) -> None:
     """Divide each row by its sum, and write it times its weight to `shared`."""
     width = layer.shape[1]

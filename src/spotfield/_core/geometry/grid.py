@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+
+from spotfield._core.runtime.kernels import kernel
 
 MAX_PIXELS = 2_000_000_000
 
@@ -120,7 +121,7 @@ class Raster:
         return values
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _count(labels: np.ndarray, counts: np.ndarray) -> None:
     for index in range(len(labels)):
         counts[index & 3, labels[index]] += 1

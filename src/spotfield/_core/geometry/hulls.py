@@ -6,7 +6,8 @@ distance to one is a few multiplications. A hull of nothing is minus infinity.
 
 import numpy as np
 import shapely
-from numba import njit
+
+from spotfield._core.runtime.kernels import kernel
 
 N_DIRECTIONS = 16
 _ANGLES = np.arange(N_DIRECTIONS) * 2 * np.pi / N_DIRECTIONS
@@ -33,7 +34,7 @@ def merge_hulls(hulls: np.ndarray, owner: np.ndarray, n: int) -> np.ndarray:
     return merged
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _stretch(hulls: np.ndarray, coords: np.ndarray, owner: np.ndarray) -> None:
     for row in range(len(owner)):
         if owner[row] >= 0:
@@ -42,7 +43,7 @@ def _stretch(hulls: np.ndarray, coords: np.ndarray, owner: np.ndarray) -> None:
                 hull[k] = max(hull[k], x * DIRECTIONS[0, k] + y * DIRECTIONS[1, k])
 
 
-@njit(nogil=True, cache=True, fastmath=True, inline="always")
+@kernel(fastmath=True, inline="always")
 def distance_to(hulls: np.ndarray, index: int, x: float, y: float) -> float:
     """From a place to a float32 hull, to within 2%; negative inside."""
     distance = np.float32(-1e9)

@@ -4,8 +4,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 import shapely
-from numba import njit
 
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 
 _BIN = 4.0
@@ -21,7 +21,7 @@ class Outlined(Protocol):
         """As `rings_of` gives them, in µm."""
 
 
-@njit(nogil=True, cache=True, inline="always")
+@kernel(inline="always")
 def ring_holds(ring: np.ndarray, x: float, y: float) -> bool:
     """Whether the ring of (x, y) vertices, open or closed, holds the place, by the even-odd rule."""
     inside = False
@@ -34,7 +34,7 @@ def ring_holds(ring: np.ndarray, x: float, y: float) -> bool:
     return inside
 
 
-@njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def distances_to_ring(ring: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """From float32 places to a closed float32 ring; 0 inside it."""
     zero, one, tiny = np.float32(0), np.float32(1), np.float32(1e-12)
@@ -82,7 +82,7 @@ def holders(coords: np.ndarray, rings: tuple[np.ndarray, np.ndarray, np.ndarray]
     return holder
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _hold(
     coords: np.ndarray,
     grid: tuple,

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.spool import unspool
 
@@ -36,7 +36,7 @@ def check_extent(low: np.ndarray, high: np.ndarray) -> None:
         )
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _bounds(coords: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.empty(coords.shape[1]), np.empty(coords.shape[1])
     low_x = low_y = low_z = np.inf
@@ -51,7 +51,7 @@ def _bounds(coords: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return low, high
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _quantise(
     coords: np.ndarray, used: np.ndarray, first_row: int, first_column: int, n_columns: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -91,7 +91,7 @@ def split_by_shard(coords: np.ndarray, used: np.ndarray, columns: Columns) -> tu
     return pieces, (low, high)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _bin_keys(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, int]:
     keys = np.empty(len(ticks), np.int32)
     checksum = 0
@@ -102,7 +102,7 @@ def _bin_keys(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, int]:
     return keys, checksum
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _select(
     ticks: np.ndarray, genes: np.ndarray, starts: np.ndarray, corner_x: float, corner_y: float, box: Box
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+#: Values past the end of a `buffer` that a loop may touch.
+SPARE = 5 * LANES
 
 _TAG_BITS = 2047
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -29,7 +31,7 @@ def padded(n: int) -> int:
 
 def buffer(size: int) -> np.ndarray:
     """At least `size` zeros that start on a cache line, with room for loops that overshoot."""
-    raw = np.zeros(size + 6 * LANES, np.float32)
+    raw = np.zeros(size + SPARE + LANES, np.float32)
     return raw[-raw.ctypes.data % 64 // 4 :]
 
 

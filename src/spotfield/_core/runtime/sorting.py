@@ -1,10 +1,11 @@
 """Sorting by small whole keys."""
 
 import numpy as np
-from numba import njit
+
+from spotfield._core.runtime.kernels import kernel
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def counting_order(keys: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
     """The stable order of int32 keys below `n_keys`, and where each key starts. Negative keys are left out."""
     starts = np.zeros(n_keys + 1, np.int64)

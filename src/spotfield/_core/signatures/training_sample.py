@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.field.canvas import Canvas, gaussian_weights
 from spotfield._core.field.type_channels import NEVER, channel_offsets, deposit
@@ -17,6 +16,7 @@ from spotfield._core.molecules.shards import BIN_MICRONS, SHARD_MICRONS, Neighbo
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.draws import lottery
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import LANES, lane_max, lanes_of, load, maximum, splat, tag_of, tagged
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.tasks import run, task
@@ -70,7 +70,7 @@ def _cut(near: Neighborhood, squares: np.ndarray, floor: float, size: float, sid
     return pieces
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _deposit_corrections(
     layer: np.ndarray,
     pixels: np.ndarray,
@@ -86,7 +86,7 @@ def _deposit_corrections(
             )
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _label_by_others(
     layer: np.ndarray,
     pixels: np.ndarray,
@@ -109,14 +109,14 @@ def _label_by_others(
         labels[molecule] = tag_of(fits[molecule])
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _count(halves: np.ndarray, labels: np.ndarray, genes: np.ndarray, counts: np.ndarray, result: np.ndarray) -> None:
     for molecule in range(len(labels)):
         if labels[molecule] >= 0:
             result[halves[molecule], labels[molecule], genes[molecule]] += counts[molecule]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _count_pairs(
     starts: np.ndarray,
     labels: np.ndarray,

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy.spatial import cKDTree
+
+from spotfield._core.runtime.kernels import kernel
 
 # Cells tried per µm², and how near two ellipses may come as a share of the distance at which they would touch.
 PACKINGS = {"loose": (0.03, 0.72), "dense": (0.1, 0.66)}
@@ -83,7 +84,7 @@ def draw_layout(
     return Layout(cell_type[kept], layer[kept], sheet[kept], centers, outlines, nuclei)
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _divide(middle: np.ndarray, spreads: np.ndarray, a: int, b: int) -> tuple[float, float, float, float, float]:
     """The direction that best separates two ellipses; and along it their distance and the half-width of each."""
     dx, dy = middle[b, 0] - middle[a, 0], middle[b, 1] - middle[a, 1]
@@ -95,7 +96,7 @@ def _divide(middle: np.ndarray, spreads: np.ndarray, a: int, b: int) -> tuple[fl
     return nx, ny, nx * dx + ny * dy, np.sqrt(width_a), np.sqrt(width_b)
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _pack(middle: np.ndarray, spreads: np.ndarray, free: np.ndarray, nearness: float, span: float) -> np.ndarray:
     n_columns = n_rows = 3
     for cell in range(len(middle)):
@@ -118,7 +119,7 @@ def _pack(middle: np.ndarray, spreads: np.ndarray, free: np.ndarray, nearness: f
     return kept
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _flatten(spokes: np.ndarray, middle: np.ndarray, spreads: np.ndarray, pairs: np.ndarray) -> None:
     for pair in range(len(pairs)):
         for side in range(2):

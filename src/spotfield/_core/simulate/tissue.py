@@ -6,11 +6,11 @@ by block: one set of types, another seed for each block, and the blocks' coordin
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy.spatial import cKDTree
 
 from spotfield._core.geometry.polygons import ring_holds
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.simulate.layout import Layout, draw_layout
 
 _SHEET_THICKNESS = 10.0
@@ -172,7 +172,7 @@ def _fan_areas(outlines: np.ndarray, centers: np.ndarray) -> np.ndarray:
     return np.abs(a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]) / 2
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _express(
     counts: np.ndarray,
     cell_type: np.ndarray,
@@ -211,7 +211,7 @@ def _express(
             row += 1
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _draw(cumulative: np.ndarray, uniform: float) -> int:
     low, high = 0, len(cumulative) - 1
     target = uniform * cumulative[high]
@@ -237,7 +237,7 @@ def _look_up(
     return cell_at, nucleus_at
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _first_holder(
     places: np.ndarray, candidates: np.ndarray, outlines: np.ndarray, nuclei: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

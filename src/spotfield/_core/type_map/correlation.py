@@ -7,7 +7,6 @@ where the gene is absent. So a block of 4 × 4 pixels, one SIMD vector, visits o
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.field.kde import count_scale, halo_of
 from spotfield._core.field.maxima import CELL, IndexedMolecules
@@ -15,6 +14,7 @@ from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import standardize
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import (
     LANES,
     exp,
@@ -62,7 +62,7 @@ def _prepare(normalization: Normalization, shared: np.ndarray, signatures: np.nd
     )
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _project(changes: np.ndarray, genes: np.ndarray, n: int, signatures: np.ndarray, sums: np.ndarray) -> None:
     """The products of `n` genes' values with each column of the signatures, eight columns in registers at a time."""
     flat = signatures.reshape(-1)
@@ -82,7 +82,7 @@ def _project(changes: np.ndarray, genes: np.ndarray, n: int, signatures: np.ndar
             store(sums, (first + offset) * LANES, total)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _correlate(
     blocks: np.ndarray,
     pixels: np.ndarray,

@@ -7,9 +7,9 @@ two cells and the weight of the second.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from spotfield._core.field.type_channels import NEVER
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import (
     LANES,
     lane_max,
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         return cls(*shape, factor, np.floor(position).astype(np.int32), (position % 1).astype(np.float32))
 
 
-@njit(nogil=True, cache=True, inline="always")
+@kernel(inline="always")
 def _between(layer: np.ndarray, at: int, right: int, down: int, across: Any, along: Any) -> Any:
     upper, lower = load(layer, at), load(layer, at + down)
     upper = multiply_add(load(layer, at + right) - upper, across, upper)
@@ -48,7 +48,7 @@ def _between(layer: np.ndarray, at: int, right: int, down: int, across: Any, alo
     return multiply_add(lower - upper, along, upper)
 
 
-@njit(nogil=True, cache=True, inline="always")
+@kernel(inline="always")
 def _scalar_between(layer: np.ndarray, at: int, down: int, across: float, along: float) -> float:
     upper = layer[at] + (layer[at + 1] - layer[at]) * across
     return upper + (layer[at + down] + (layer[at + down + 1] - layer[at + down]) * across - upper) * along
@@ -76,7 +76,7 @@ def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: Layout) ->
     return found
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _fill_occupied(
     in_pixel: np.ndarray,
     crowding: np.ndarray,
@@ -107,7 +107,7 @@ def _fill_occupied(
                 n += 1
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def believe(
     beliefs: np.ndarray,
     likelihoods: np.ndarray,
@@ -151,7 +151,7 @@ def believe(
                 store(pooled, at, load(pooled, at) + value)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def decide(
     layer: np.ndarray,
     tissue: np.ndarray,

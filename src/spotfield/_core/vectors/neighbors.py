@@ -3,11 +3,11 @@
 import random
 from typing import Literal
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from spotfield._core.runtime.arrays import row_blocks, standardize, unit_rows
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.threads import PROCESS_STATE, serial_blas
 
 Metric = Literal["correlation", "euclidean"]
@@ -37,7 +37,7 @@ def embed(vectors: np.ndarray, *, metric: Metric, n_components: int = 50, rng: n
     return unit_rows(points) if correlate else points
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _keep_nearest(products: np.ndarray, half_norms: np.ndarray, first_row: int, nearest: np.ndarray) -> None:
     k = nearest.shape[1]
     best = np.empty(k, np.float32)

@@ -1,0 +1,34 @@
+"""Compiling with numba, with a cache that notices a change in any code that a kernel may inline."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_PACKAGE = Path(__file__).parents[2]
+_OUR_IMPORT = re.compile(rb"^from spotfield\.([\w.]+) import", re.MULTILINE)
+
+
+def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compile a serial function that releases the GIL. `options` are those of `numba.njit`."""
+    if function is None:
+        return partial(kernel, **options)
+    # numba checks only the kernel's own file, but it names the cached code after the function.
+    function.__qualname__ += f"_{_sources_hash(function.__module__.removeprefix('spotfield.'))}"
+    try:
+        return numba.njit(function, nogil=True, cache=True, **options)
+    except RuntimeError:  # no folder can hold the cache
+        return numba.njit(function, nogil=True, **options)
+
+
+@cache
+def _sources_hash(module: str) -> str:
+    """A hash of one of our modules and of all that it imports from the others."""
+    path = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+    source = path.read_bytes() if path.is_file() else b""
+    imported = [_sources_hash(name.decode()) for name in _OUR_IMPORT.findall(source)]
+    return hashlib.sha1(source + "".join(imported).encode()).hexdigest()[:8]
