@@ -17,11 +17,11 @@ from spatialdata import SpatialData
 from spatialdata.models import Labels2DModel, Labels3DModel, ShapesModel
 from spatialdata.transformations import Affine
 
+from spotfield._core.molecules.scales import check_scale
+from spotfield._core.molecules.vendors import find_column
 from spotfield._elements.store.records import notes, write_note
 from spotfield._settings import logger
-from spotfield.io._formats import find_column
 from spotfield.io._pieces import parquet_files
-from spotfield.io._survey import check_scale
 from spotfield.io._text import find_table, narrowest, to_numbers
 
 _IDS = ("cell_id", "EntityID", "cell", "poly_ID", "polygon_id", "id", "label_id", "label", "name")

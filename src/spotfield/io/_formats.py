@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from spotfield._core.molecules.vendors import COUNT_COLUMNS, GEM_COUNT_COLUMNS, GENE_COLUMNS, find_column, fold_name
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,6 @@ def _usual(axis: str) -> tuple[str, ...]:
     return (*(axis + word for word in after), *(word + axis for word in before), *(axis + word for word in last))
 
 
-_COUNTS = ("MIDCount", "MIDCounts", "UMICount", "UMICounts", "count", "counts")
-_GENES = (
-    *("gene", "feature_name", "target", "gene_name", "gene_symbol", "genes", "gene_id"),
-    *("symbol", "feature", "target_name", "name"),
-)
 _READ_BY_STEPS = ("qv", "is_gene", "overlaps_nucleus", "CellComp", "fov")
 
 XENIUM = Format("Xenium", ("x_location",), ("y_location",), ("z_location",), 1.0, 1.0, ("feature_name",), ("cell_id",))
@@ -87,24 +84,10 @@ def find_transcript_file(folder: Path) -> Path:
     )
 
 
-def find_column(names: Iterable[str], candidates: Iterable[str]) -> str | None:
-    """The column that the first possible candidate names, whatever its case, spaces and punctuation."""
-    names = list(names)
-    for candidate in candidates:
-        if candidate in names:
-            return candidate
-        matches = [name for name in names if _fold(name) == _fold(candidate) != ""]
-        if len(matches) > 1:
-            raise ValueError(f"The columns {matches} could each be {candidate!r}. Name the one to use, or remove one.")
-        if matches:
-            return matches[0]
-    return None
-
-
 def looks_like_header(names: Sequence[str], named: dict[str, str]) -> bool:
-    folded = set(map(_fold, names))
+    folded = set(map(fold_name, names))
     usual = {axis: (*getattr(PLAIN, axis), *getattr(COSMX, axis)) for axis in "xy"}
-    return all(folded & set(map(_fold, [named[axis]] if axis in named else usual[axis])) for axis in "xy")
+    return all(folded & set(map(fold_name, [named[axis]] if axis in named else usual[axis])) for axis in "xy")
 
 
 def recognise(names: Sequence[str], named: dict[str, str], path: Path) -> Columns:
@@ -119,9 +102,15 @@ def recognise(names: Sequence[str], named: dict[str, str], path: Path) -> Column
         axes = all(find_column([roles[axis]] if axis in roles else names, getattr(candidate, axis)) for axis in "xy")
         return axes and all(find_column(names, [mark]) for mark in candidate.marks)
 
-    is_gem = find_column(names, _COUNTS[:4]) is not None
+    is_gem = find_column(names, GEM_COUNT_COLUMNS) is not None
     layout = next(filter(fits, (XENIUM, MERSCOPE, COSMX, *[STEREO_SEQ] * is_gem)), PLAIN)
-    usual = {"x": layout.x, "y": layout.y, "z": layout.z, "gene": (*layout.marks, *_GENES), "count": _COUNTS}
+    usual = {
+        "x": layout.x,
+        "y": layout.y,
+        "z": layout.z,
+        "gene": (*layout.marks, *GENE_COLUMNS),
+        "count": COUNT_COLUMNS,
+    }
     if layout is STEREO_SEQ:
         usual["gene"] = ("geneName", "geneID")
     if layout is PLAIN and (x := roles.get("x") or find_column(names, layout.x)):
@@ -145,7 +134,3 @@ def _other_names(names: list[str], layout: Format) -> dict[str, str]:
     spelled = {find_column(names, [spelling]): spelling for spelling in (*_READ_BY_STEPS, *layout.spellings)}
     taken = ("x", "y", "z", "gene", "count")
     return {f"{name}_input" if name in taken else spelled.get(name, name): name for name in names}
-
-
-def _fold(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())

@@ -1,19 +1,17 @@
 """A table of any size, from parquet or text, as pieces that each fit in memory."""
 
-import atexit
-import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import dask
 import pyarrow as pa
 import pyarrow.parquet as pq
 from natsort import natsorted
 
+from spotfield._core.runtime.spool import TemporaryFolder
 from spotfield._core.runtime.tasks import progress_bar
+from spotfield._elements.store.backing import file_state
 from spotfield.io._text import TextTable, narrowest, to_numbers
 
 PIECE_ROWS = 2_000_000
@@ -30,10 +28,16 @@ class Piece:
     #: The columns that may hold nulls.
     gaps: frozenset[str]
     row_groups: tuple[int, ...] = ()
+    #: Of the file when it was opened.
+    state: tuple | None = None
+    #: Keeps a temporary file in being.
+    folder: TemporaryFolder | None = None
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         if not isinstance(self.source, str):
             return self.source.select(columns)
+        if file_state(self.source) != self.state:
+            raise ValueError(f"{self.source} has changed or is gone since it was read. Read it again.")
         with pq.ParquetFile(self.source) as file:
             return file.read_row_groups(self.row_groups, columns, use_threads=False)
 
@@ -55,6 +59,7 @@ def parquet_names(file: Path) -> list[str]:
 
 def parquet_pieces(file: Path) -> list[Piece]:
     """Pieces that read the file in place, unless its row groups are too large for that."""
+    state = file_state(file)
     with pq.ParquetFile(file) as parquet:
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         if any(group.num_rows > 2 * PIECE_ROWS for group in groups):
@@ -70,7 +75,7 @@ def parquet_pieces(file: Path) -> list[Piece]:
         run.append(i)
         n_rows += group.num_rows
         if n_rows and (i + 1 == len(groups) or n_rows + groups[i + 1].num_rows > 1.1 * PIECE_ROWS):
-            pieces.append(Piece(str(file.resolve()), n_rows, schema, gaps, tuple(run)))
+            pieces.append(Piece(str(file.resolve()), n_rows, schema, gaps, tuple(run), state))
             run, n_rows = [], 0
     return pieces
 
@@ -128,14 +133,13 @@ def _gaps(table: pa.Table) -> frozenset[str]:
 
 
 def _set_aside(tables: Iterable[pa.Table]) -> list[Piece]:
-    folder = tempfile.mkdtemp(prefix="spotfield-", dir=dask.config.get("temporary-directory", None))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = TemporaryFolder()
     pieces = []
     with progress_bar(0, "Reading rows") as bar:
-        for i, table in enumerate(tables):
-            file = str(Path(folder) / f"{i}.parquet")
+        for table in tables:
+            file = str(folder.new_file())
             words = [field.name for field in table.schema if not pa.types.is_primitive(field.type)]
             pq.write_table(table, file, row_group_size=len(table), compression="lz4", use_dictionary=words)
-            pieces.append(Piece(file, len(table), table.schema, _gaps(table), (0,)))
+            pieces.append(Piece(file, len(table), table.schema, _gaps(table), (0,), file_state(file), folder))
             bar.update(len(table))
     return pieces

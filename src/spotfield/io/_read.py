@@ -16,11 +16,12 @@ from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 from spatialdata.transformations import Identity
 
+from spotfield._core.molecules.scales import check_scale
 from spotfield._elements.store.records import write_note
 from spotfield._settings import logger
 from spotfield.io._formats import COSMX, PLAIN, RESOLVE, Columns, find_transcript_file, looks_like_header, recognise
 from spotfield.io._pieces import Piece, common_type, parquet_files, parquet_names, parquet_pieces, text_pieces
-from spotfield.io._survey import Survey, check_scale, choose_scale, gene_codes, survey
+from spotfield.io._survey import Survey, choose_scale, gene_codes, survey
 from spotfield.io._text import TextTable, find_table, to_numbers
 
 _AXES = ("x", "y", "z")

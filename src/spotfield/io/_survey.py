@@ -9,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spotfield._core.molecules.vendors import USUAL_SCALES
+from spotfield._core.molecules.scales import (
+    COSMX_PIXELS,
+    USUAL_SCALES,
+    check_scale,
+    is_whole,
+    sample_of,
+    why_not_microns,
+)
 from spotfield._core.runtime.tasks import run, task
 from spotfield._settings import logger
 from spotfield.io._formats import COSMX, PLAIN, STEREO_SEQ, Columns
 from spotfield.io._pieces import Piece
 from spotfield.io._text import to_numbers, to_text
-
-_SAMPLE_ROWS = 5000
-#: No assay comes near this many molecules a µm², and no slide is this many µm wide.
-_MAX_DENSITY = 200.0
-_MAX_WIDTH = 100_000.0
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,6 @@ class Axis:
     high: float
     is_whole: bool
     sample: np.ndarray
-
-    @property
-    def width(self) -> float:
-        """The extent of nearly all molecules, which a stray one does not change."""
-        return float(
-            abs(np.quantile(self.sample, 0.99, method="lower") - np.quantile(self.sample, 0.01, method="higher"))
-        )
 
 
 @dataclass(frozen=True)
@@ -87,8 +82,7 @@ def _survey_piece(piece: Piece, roles: dict[str, str], path: Path, first_row: in
         values = to_numbers(table[roles[axis]], roles[axis], path, first_row).to_numpy()
         values = values[np.isfinite(values)]
         if len(values):
-            sample = values[:: max(1, len(values) // _SAMPLE_ROWS)].astype(float)
-            axes[axis] = Axis(float(values.min()), float(values.max()), bool((values == np.rint(values)).all()), sample)
+            axes[axis] = Axis(float(values.min()), float(values.max()), is_whole(values), sample_of(values))
     return Survey(piece.n_rows, frozenset(filter(None, gene_codes(table[roles["gene"]])[1])), axes)
 
 
@@ -118,24 +112,12 @@ def choose_scale(
     return scale
 
 
-def check_scale(microns_per_unit: float | Sequence[float]) -> list[float]:
-    given = np.atleast_1d(np.asarray(microns_per_unit, dtype=float))
-    if given.ndim != 1 or not 1 <= len(given) <= 3 or not (np.isfinite(given) & (given > 0)).all():
-        raise ValueError(f"`microns_per_unit` must be one positive number, or one an axis, not {microns_per_unit!r}.")
-    return given.tolist()
-
-
 def _why_not_microns(columns: Columns, found: Survey) -> str | None:
     if columns.format is COSMX:
-        return "CosMx coordinates are pixels, whose size differs between instruments"
+        return COSMX_PIXELS
     if columns.format is STEREO_SEQ:
         return "Stereo-seq coordinates count spots, whose pitch differs between chips"
     if columns.format is PLAIN and any(word in columns.roles["x"].lower() for word in ("px", "pixel")):
         return f"the name of column {columns.roles['x']!r} says that it holds pixels"
     x, y = found.axes["x"], found.axes["y"]
-    if x.is_whole and y.is_whole:
-        return "x and y are whole numbers, so they are probably pixels (if they are µm, the scale is 1)"
-    area = x.width * y.width
-    if max(x.width, y.width) > _MAX_WIDTH or (found.n_rows > 100 and 0 < area < found.n_rows / _MAX_DENSITY):
-        return f"{found.n_rows:,} molecules span {x.width:.4g} by {y.width:.4g} units, which cannot be µm"
-    return None
+    return why_not_microns(found.n_rows, (x.sample, y.sample), whole=x.is_whole and y.is_whole)

@@ -11,7 +11,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.arrays import standardize
 from spotfield._core.runtime.checks import check_positive, listed
-from spotfield._core.vectors.clustering import centroids, correlations
+from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.edits import as_names
 from spotfield._elements.references.matching import Reference, match_reference
 from spotfield._elements.store.results import check_fresh, lookup

@@ -9,7 +9,7 @@ from spatialdata import SpatialData
 from spotfield._core.domains.partition import renumber
 from spotfield._core.field.maxima import vectors_at
 from spotfield._core.runtime.checks import check_positive, listed
-from spotfield._core.vectors.clustering import correlations
+from spotfield._core.vectors.groups import correlations
 from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
 from spotfield._elements.maps.fields import fields_of

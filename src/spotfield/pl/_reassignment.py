@@ -15,7 +15,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_positive
 from spotfield._core.runtime.tasks import run, task
-from spotfield._core.vectors.clustering import centroids
+from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.markers import profile_scores, top_markers
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.maps.edits import as_names

@@ -9,7 +9,8 @@ from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
 from spotfield._core.signatures.discovery import discover_types, usual_min_bits
 from spotfield._core.signatures.learning import likeliest
 from spotfield._core.signatures.training_sample import Patches, learning_size, sample_patches
-from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers, merge_correlated, number_by_size
+from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers, merge_correlated
+from spotfield._core.vectors.groups import number_by_size
 from spotfield._elements.maps.class_maps import colors_for
 from spotfield._elements.maps.clusters import as_groups, forget_clusters
 from spotfield._elements.maps.fields import fields_of

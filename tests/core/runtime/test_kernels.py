@@ -9,6 +9,7 @@ from helpers import as_sdata, scattered
 from objects import molecules, reference
 
 import spotfield as sf
+from spotfield._core.field.canvas import Canvas
 from spotfield._core.runtime import simd
 
 DEPOSIT = """
@@ -40,7 +41,7 @@ GUARD = 256
 @pytest.fixture
 def guarded(monkeypatch):
     """Every SIMD buffer between guards. A store changes them, and a load that matters spreads their NaN."""
-    raws, allocate = [], simd.buffer
+    raws, allocate, usual_rows = [], simd.buffer, Canvas.rows
 
     def buffer(size):
         length = size + simd.SPARE
@@ -49,7 +50,14 @@ def guarded(monkeypatch):
         raws.append(raw)
         return raw[GUARD:-GUARD]
 
+    def rows(canvas, name, n_rows, channels, **options):
+        # A canvas leaves itself room to grow, which would hide an overrun.
+        if len(canvas._buffers.get((name, channels), ())) != n_rows * channels + simd.SPARE:
+            canvas._buffers[name, channels] = buffer(n_rows * channels)
+        return usual_rows(canvas, name, n_rows, channels, **options)
+
     def start():
+        monkeypatch.setattr(Canvas, "rows", rows)
         for name, module in list(sys.modules.items()):
             if name.startswith("spotfield.") and vars(module).get("buffer") is allocate:
                 monkeypatch.setattr(module, "buffer", buffer)

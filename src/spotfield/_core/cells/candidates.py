@@ -7,7 +7,7 @@ import numpy as np
 
 from spotfield._core.geometry.hulls import distance_to
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.sorting import counting_order
+from spotfield._core.runtime.sorting import bins_of, sort_into_bins
 
 BIN = 3.0
 _BINS_PER_PATCH = 7
@@ -42,21 +42,17 @@ class Points:
         n_probes = max(len(dangling) // _MOLECULES_PER_PROBE, _FEWEST_PROBES)
         probes = _PROBE_STEPS[:, None] * np.arange(n_probes)
         probes = ((probes - np.floor(probes)) * extent[:, None]).astype(np.float32)
-
-        def bins(places: np.ndarray, side: float) -> np.ndarray:
-            column, row = (places[:2] / np.float32(side)).astype(np.int32)
-            return np.minimum(row, n_rows - 1) * np.int32(n_columns) + np.minimum(column, n_columns - 1)
-
+        shape = n_rows, n_columns
         # Bare glass is no evidence that the background is low.
         occupied = np.zeros(n_rows * n_columns, bool)
-        occupied[bins(coords, BIN * _BINS_PER_PATCH)] = True
-        probes = probes[:, occupied[bins(probes, BIN * _BINS_PER_PATCH)]]
+        occupied[bins_of(coords[0], coords[1], BIN * _BINS_PER_PATCH, shape)] = True
+        probes = probes[:, occupied[bins_of(probes[0], probes[1], BIN * _BINS_PER_PATCH, shape)]]
         places = np.concatenate([coords.take(dangling, axis=1), probes], axis=1)
-        order, starts = counting_order(bins(places, BIN), n_rows * n_columns)
+        order, starts = sort_into_bins(places[0], places[1], BIN, shape)
         row = np.append(dangling, np.full(probes.shape[1], -1))[order]
         x, y, z = places.take(order, axis=1)
         area, thickness = float(extent[0] * extent[1]) / n_probes, float(extent[2])
-        return cls(x, y, z, genes[row], weights[row] * (row >= 0), row, starts, (n_rows, n_columns), area, thickness)
+        return cls(x, y, z, genes[row], weights[row] * (row >= 0), row, starts, shape, area, thickness)
 
 
 class Pairs(NamedTuple):

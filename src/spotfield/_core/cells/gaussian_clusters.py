@@ -4,6 +4,7 @@ import numpy as np
 from scipy import linalg
 
 from spotfield._core.vectors.clustering import phenograph
+from spotfield._core.vectors.groups import merge_greedily
 
 MAX_RANK = 48
 _FEWEST_AXES = 10
@@ -41,17 +42,14 @@ def cluster_scores(scores: np.ndarray, n_genes: int, clustering: str, rng: np.ra
 
 def _join_overlapping(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """A mock cell would choose between the parts of one type by chance, and send its molecule past the true cell."""
-    while labels.max():
+
+    def overlap(labels: np.ndarray) -> np.ndarray:
         means, covariances = fit_gaussians(scores, labels, labels.max() + 1)
-        first, second = np.triu_indices(len(means), 1)
-        steps = means[first] - means[second]
-        scaled = np.linalg.solve((covariances[first] + covariances[second]) / 2, steps[..., None])[..., 0]
-        squared = (steps * scaled).sum(axis=1)
-        pair = squared.argmin()
-        if squared[pair] > _LEAST_SEPARATION**2:
-            break
-        labels = np.where(labels == second[pair], first[pair], labels - (labels > second[pair]))
-    return labels
+        steps = means[:, None] - means
+        scaled = np.linalg.solve((covariances[:, None] + covariances) / 2, steps[..., None])[..., 0]
+        return -(steps * scaled).sum(axis=-1)
+
+    return merge_greedily(labels, overlap, -(_LEAST_SEPARATION**2))
 
 
 def _dirichlet_process(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from spotfield._core.domains.composition_bins import Bins, count_bins, paint, windows
 from spotfield._core.domains.potts import fit_potts
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.vectors.clustering import correlations
+from spotfield._core.vectors.groups import group_correlations, label_sums, merge_greedily
 
 _PAPER_FIRST_DOMAINS = 15
 # Ward linkage is quadratic, so beyond this many windows it sees a sample.
@@ -138,15 +139,13 @@ def _touching(binned: Sequence[Bins], labels: np.ndarray) -> np.ndarray:
 def _merge_similar(profiles: np.ndarray, touching: np.ndarray, options: DomainOptions) -> np.ndarray:
     """Merge the best-correlating pair again and again: first any, then those that touch. Returns new labels."""
     profiles, groups = profiles.astype(float), np.arange(len(profiles))
-    for threshold, anywhere in ((options.merge_above, True), (options.merge_touching_above, False)):
-        while threshold is not None:
-            alive = groups == np.arange(len(groups))
-            allowed = np.triu(np.outer(alive, alive) & (touching | anywhere), 1)
-            correlation = np.where(allowed, correlations(profiles, profiles), -np.inf)
-            kept, gone = np.unravel_index(correlation.argmax(), correlation.shape)
-            if correlation[kept, gone] <= threshold:
-                break
-            profiles[kept] += profiles[gone]
-            touching[kept] = touching[:, kept] = touching[kept] | touching[gone]
-            groups[groups == gone] = kept
-    return np.unique(groups, return_inverse=True)[1]
+
+    def if_touching(groups: np.ndarray) -> np.ndarray:
+        borders = label_sums(label_sums(touching, groups).T, groups)
+        return np.where(borders > 0, group_correlations(profiles, groups), -np.inf)
+
+    if options.merge_above is not None:
+        groups = merge_greedily(groups, partial(group_correlations, profiles), options.merge_above)
+    if options.merge_touching_above is not None:
+        groups = merge_greedily(groups, if_touching, options.merge_touching_above)
+    return groups

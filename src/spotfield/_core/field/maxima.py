@@ -10,7 +10,7 @@ from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.draws import lottery
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.sorting import counting_order
+from spotfield._core.runtime.sorting import counting_order, sort_into_bins
 from spotfield._core.runtime.tasks import run, task
 from spotfield._settings import settings
 
@@ -89,8 +89,7 @@ class IndexedMolecules:
         pixels, rows = locate(molecules.coords, np.array(grid.origin), grid.pixel_size, len(self.table))
         pixels -= self.corner
         self.cells_across, cells_down = outer.shape[1] // CELL + 3, outer.shape[0] // CELL + 3
-        cells = pixels[:, 1] // CELL * np.int32(self.cells_across) + pixels[:, 0] // CELL
-        order, self.starts = counting_order(cells, self.cells_across * cells_down)
+        order, self.starts = sort_into_bins(pixels[:, 0], pixels[:, 1], CELL, (cells_down, self.cells_across))
         self.pixels, self.rows = pixels.take(order, axis=0), rows.take(order, axis=0)
         self.genes, self.counts = molecules.genes[order], molecules.counts[order]
 

@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.sorting import counting_order
+from spotfield._core.runtime.sorting import sort_into_bins
 
 _BIN = 4.0
 
@@ -76,8 +76,8 @@ def holders(coords: np.ndarray, rings: tuple[np.ndarray, np.ndarray, np.ndarray]
     if len(coords):
         x, y = coords[:, 0] - coords[:, 0].min(), coords[:, 1] - coords[:, 1].min()
         n_columns, n_rows = int(x.max() / _BIN) + 1, int(y.max() / _BIN) + 1
-        bins = (y / _BIN).astype(np.int32) * np.int32(n_columns) + (x / _BIN).astype(np.int32)
-        grid = (*counting_order(bins, n_rows * n_columns), coords[0, 0] - x[0], coords[0, 1] - y[0], n_columns, n_rows)
+        order, starts = sort_into_bins(x, y, _BIN, (n_rows, n_columns))
+        grid = (order, starts, coords[0, 0] - x[0], coords[0, 1] - y[0], n_columns, n_rows)
         _hold(np.ascontiguousarray(coords), grid, *rings, np.array(radii, np.float64), holder)
     return holder
 

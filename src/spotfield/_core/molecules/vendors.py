@@ -1,6 +1,7 @@
 """What instruments write besides genes, and how they spell it."""
 
 import re
+from collections.abc import Iterable
 
 #: Control probes and unused codewords. Case matters, so that NEGR1 and NANOG stay genes.
 CONTROL_PATTERN = re.compile(
@@ -12,16 +13,34 @@ CONTROL_PATTERN = re.compile(
 MIN_QV = 20
 
 #: Columns that say how many molecules a row stands for.
-COUNT_COLUMNS = ("count", "MIDCount", "MIDCounts", "UMICount")
+GEM_COUNT_COLUMNS = ("MIDCount", "MIDCounts", "UMICount", "UMICounts")
+COUNT_COLUMNS = (*GEM_COUNT_COLUMNS, "count", "counts")
 
-USUAL_SCALES = (
-    "Usual values: CosMx 0.12028 (prototypes 0.18 or 0.169), Stereo-seq 0.5 or 0.715, Resolve 0.138; "
-    "1 if the coordinates are µm already."
+GENE_COLUMNS = (
+    *("gene", "feature_name", "target", "gene_name", "gene_symbol", "genes", "gene_id"),
+    *("symbol", "feature", "target_name", "name"),
 )
-
-USUAL_PLANE_SPACINGS = "Usual spacings: MERSCOPE 1.5, CosMx 0.8, Resolve 0.3125."
 
 
 def is_control(name: str) -> bool:
     """Whether a feature name is a control rather than a gene."""
     return CONTROL_PATTERN.match(name) is not None
+
+
+def find_column(names: Iterable[str], candidates: Iterable[str]) -> str | None:
+    """The column that the first possible candidate names, whatever its case, spaces and punctuation."""
+    names = list(names)
+    for candidate in candidates:
+        if candidate in names:
+            return candidate
+        matches = [name for name in names if fold_name(name) == fold_name(candidate) != ""]
+        if len(matches) > 1:
+            raise ValueError(f"The columns {matches} could each be {candidate!r}. Name the one to use, or remove one.")
+        if matches:
+            return matches[0]
+    return None
+
+
+def fold_name(name: str) -> str:
+    """A column's name without case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", str(name).casefold())

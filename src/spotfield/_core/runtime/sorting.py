@@ -1,4 +1,4 @@
-"""Sorting by small whole keys."""
+"""Sorting by small whole keys, and by place."""
 
 import numpy as np
 
@@ -22,3 +22,15 @@ def counting_order(keys: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarra
             order[np.uint64(free[key])] = row
             free[key] += 1
     return order, starts
+
+
+def bins_of(x: np.ndarray, y: np.ndarray, side: float, shape: tuple[int, int]) -> np.ndarray:
+    """The square that holds each place, counted row by row in a grid of `shape` that starts at 0."""
+    row = np.minimum((y / side).astype(np.int32), shape[0] - 1)
+    column = np.minimum((x / side).astype(np.int32), shape[1] - 1)
+    return row * np.int32(shape[1]) + column
+
+
+def sort_into_bins(x: np.ndarray, y: np.ndarray, side: float, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The order of places by their square of `bins_of`, and where each square starts."""
+    return counting_order(bins_of(x, y, side, shape), shape[0] * shape[1])

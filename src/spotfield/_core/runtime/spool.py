@@ -16,6 +16,30 @@ import dask.threaded
 from spotfield._settings import settings
 
 
+class TemporaryFolder:
+    """A folder in dask's temporary directory, made on first use and removed when nothing refers to it any more."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+
+    def new_file(self) -> Path:
+        """A free name in the folder."""
+        with self._lock:
+            if self._path is None:
+                parent = dask.config.get("temporary-directory", None)
+                self._path = Path(tempfile.mkdtemp(prefix="spotfield-", dir=parent))
+                weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
+        return self._path / uuid.uuid4().hex
+
+    def __reduce__(self) -> tuple:
+        # A copy in another process only borrows the folder.
+        return TemporaryFolder, (self._path,)
+
+    def __deepcopy__(self, _: dict) -> "TemporaryFolder":
+        return self
+
+
 class Spool:
     """Holds values in memory up to a budget and in temporary files beyond it.
 
@@ -27,7 +51,7 @@ class Spool:
         in_process = dask.base.get_scheduler() in (None, dask.threaded.get, dask.local.get_sync)
         self._room = (settings.memory_budget if budget is None else budget) if in_process else None
         self._lock = threading.Lock()
-        self._folder: Path | None = None
+        self._folder = TemporaryFolder()
 
     def __reduce__(self) -> tuple:
         return _PassThrough, ()
@@ -40,11 +64,7 @@ class Spool:
             self._room -= nbytes
             if self._room >= 0:
                 return value
-            if self._folder is None:
-                parent = dask.config.get("temporary-directory", None)
-                self._folder = Path(tempfile.mkdtemp(prefix="spotfield-", dir=parent))
-                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        return _OnDisk(value, self._folder / uuid.uuid4().hex, self)
+        return _OnDisk(value, self._folder)
 
 
 class _PassThrough:
@@ -55,13 +75,12 @@ class _PassThrough:
 
 
 class _OnDisk:
-    def __init__(self, value: Any, path: Path, spool: Spool) -> None:
+    def __init__(self, value: Any, folder: TemporaryFolder) -> None:
         import joblib
 
-        joblib.dump(value, path)
-        self.path = path
-        self._spool = spool  # the folder lives as long as the spool
-        weakref.finalize(self, path.unlink, missing_ok=True)
+        self.path, self._folder = folder.new_file(), folder
+        joblib.dump(value, self.path)
+        weakref.finalize(self, self.path.unlink, missing_ok=True)
 
     def __reduce__(self) -> tuple:
         # Another machine cannot see the file, and a copy must not outlive it.

@@ -10,7 +10,7 @@ from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.signatures.learning import Learner, Signatures, likeliest
 from spotfield._core.signatures.pruning import prune
 from spotfield._core.signatures.training_sample import Patches
-from spotfield._core.vectors.clustering import centroids
+from spotfield._core.vectors.groups import centroids, label_sums
 
 _MOST_CLUSTERS = 96
 _VECTORS_A_CLUSTER = 20
@@ -65,10 +65,6 @@ def _k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray
     return np.unique(labels, return_inverse=True)[1]
 
 
-def _sums(vectors: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
-    return (centroids(vectors, labels) * np.bincount(labels + 1)[1:, None]).astype(np.float32)
-
-
 def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> np.ndarray:
     """Relabel and prune until nothing goes, and return the ratios of the types that are left."""
     patches, n, calm = learner.patches, len(ratios), -free_rounds
@@ -116,14 +112,14 @@ def discover_types(
     examples = np.concatenate([np.flatnonzero(labels == label)[:4] for label in range(labels.max() + 1)])
     learner = Learner(sample(rows[examples]))
 
-    learner.weigh_genes(learner.label(learner.estimate(_sums(vectors, labels)))[0])
+    learner.weigh_genes(learner.label(learner.estimate(label_sums(vectors, labels)))[0])
     weighted = vectors @ sparse.diags(learner.weights)
     min_bits = max(min_bits, min(max(learner.dispersion, 0), _MOST_DISPERSION) ** 2)
-    ratios = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 2)
+    ratios = _settle(learner, learner.estimate(label_sums(weighted, labels)), min_bits, 2)
     # Related types that started in one cluster come apart once the others are out of the way.
     for _ in range(_MOST_SPLITS if len(ratios) <= _MOST_CLUSTERS // 2 else 0):
         labels = _split(weighted, likeliest(vectors, Signatures(ratios, learner.weights))[0], rng)
-        again = _settle(learner, learner.estimate(_sums(weighted, labels)), min_bits, 4)
+        again = _settle(learner, learner.estimate(label_sums(weighted, labels)), min_bits, 4)
         gained = len(again) - len(ratios)
         ratios = again if gained >= 0 else ratios
         if gained <= 0 or len(ratios) > _MOST_CLUSTERS // 2:

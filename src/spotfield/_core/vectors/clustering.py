@@ -7,6 +7,15 @@ from scipy import sparse
 
 from spotfield._core.runtime.arrays import row_blocks, standardize
 from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.vectors.groups import (
+    NOISE,
+    centroids,
+    group_correlations,
+    label_sums,
+    merge_greedily,
+    nearest_centroid,
+    number_by_size,
+)
 from spotfield._core.vectors.neighbors import (
     Metric,
     communities,
@@ -18,7 +27,6 @@ from spotfield._core.vectors.neighbors import (
 
 Method = Literal["louvain", "leiden", "dbscan", "hdbscan", "optics"]
 
-NOISE = -1
 _SKETCH_CELLS = 128
 _SKETCH_POOL = 30_000
 # Radii that DBSCAN tries, as multiples of the median distance at which a point becomes a core point.
@@ -71,7 +79,7 @@ def cluster_vectors(
         found = _subcluster(sample, number_by_size(found), radius, min_samples)
     found = number_by_size(found, min_cluster_size)
 
-    labels = found if len(chosen) == len(points) else _nearest_centroid(points, centroids(sample, found))
+    labels = found if len(chosen) == len(points) else nearest_centroid(points, centroids(sample, found))
     labels[chosen] = found
     if merge_above is not None:
         labels = merge_correlated(normalized, labels, merge_above)
@@ -98,45 +106,11 @@ def _check_options(
         raise ValueError(f"eps must be positive, not {eps}.")
 
 
-def number_by_size(labels: np.ndarray, min_size: int = 1) -> np.ndarray:
-    """Renumber clusters from the largest down; those under ``min_size`` become noise, unless all are."""
-    sizes = np.bincount(labels[labels >= 0], minlength=1)
-    order = np.argsort(-sizes, kind="stable")
-    order = order[sizes[order] >= (min_size if sizes.max() >= min_size else 1)]
-    numbers = np.full(len(sizes) + 1, NOISE, np.int32)
-    numbers[order] = np.arange(len(order))
-    return numbers[labels]
-
-
-def centroids(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
-    """The mean of the dense or sparse rows with each label from 0 up; zero where there is none."""
-    rows = np.flatnonzero(labels >= 0)
-    sizes = np.bincount(labels[rows], minlength=n_labels or 0)
-    weights = (1 / sizes[labels[rows]]).astype(np.result_type(vectors.dtype, np.float32))
-    means = sparse.csr_array((weights, (labels[rows], rows)), (len(sizes), len(labels))) @ vectors
-    return means.toarray() if sparse.issparse(means) else np.asarray(means)
-
-
-def correlations(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Pearson's correlation of every row of one matrix with every row of another; 0 for a constant row."""
-    with serial_blas():
-        return (standardize(np.asarray(rows, float)) @ standardize(np.asarray(columns, float)).T).clip(-1, 1)
-
-
 def merge_correlated(normalized: np.ndarray, labels: np.ndarray, threshold: float) -> np.ndarray:
     """Keep joining the two clusters whose centroids correlate best, while that is above ``threshold``."""
-    sums = centroids(normalized, labels) * np.bincount(labels[labels >= 0])[:, None]
-    owner = np.arange(len(sums))
-    similarity = correlations(sums, sums)
-    np.fill_diagonal(similarity, -np.inf)
-    while similarity.max(initial=-np.inf) > threshold:
-        kept, gone = sorted(divmod(int(similarity.argmax()), len(sums)))
-        sums[kept] += sums[gone]
-        owner[owner == gone] = kept
-        others = (owner == np.arange(len(sums))) & (owner != kept)
-        similarity[kept] = similarity[:, kept] = np.where(others, correlations(sums[[kept]], sums)[0], -np.inf)
-        similarity[gone] = similarity[:, gone] = -np.inf
-    return np.append(owner, NOISE)[labels]
+    sums = label_sums(normalized, labels)
+    groups = merge_greedily(np.arange(len(sums)), lambda groups: group_correlations(sums, groups), threshold)
+    return np.append(groups, NOISE)[labels]
 
 
 def medoid_outliers(normalized: np.ndarray, labels: np.ndarray, min_correlation: float) -> np.ndarray:
@@ -171,8 +145,8 @@ def diverse_sample(points: np.ndarray, size: int, rng: np.random.Generator) -> n
     with serial_blas():
         centers = kmeans_plusplus(pool, min(_SKETCH_CELLS, size), random_state=int(rng.integers(2**31)))[0]
     for _ in range(3):
-        centers = centroids(pool, number_by_size(_nearest_centroid(pool, centers)))
-    return balanced_sample(_nearest_centroid(points, centers), size, rng)
+        centers = centroids(pool, number_by_size(nearest_centroid(pool, centers)))
+    return balanced_sample(nearest_centroid(points, centers), size, rng)
 
 
 def balanced_sample(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -181,15 +155,6 @@ def balanced_sample(groups: np.ndarray, size: int, rng: np.random.Generator) -> 
     order = shuffled[np.argsort(groups[shuffled], kind="stable")]
     turn = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
     return np.sort(order[np.argsort(turn, kind="stable")[:size]])
-
-
-def _nearest_centroid(points: np.ndarray, centers: np.ndarray) -> np.ndarray:
-    if not len(centers):
-        return np.full(len(points), NOISE)
-    half_norms = (centers**2).sum(axis=1) / 2
-    with serial_blas():
-        blocks = row_blocks(len(points), len(centers))
-        return np.concatenate([(points[rows] @ centers.T - half_norms).argmax(axis=1) for rows in blocks])
 
 
 def _density_clusters(points: np.ndarray, method: str, radius: float | None, min_samples: int) -> np.ndarray:
@@ -249,6 +214,6 @@ def _subcluster(points: np.ndarray, labels: np.ndarray, radius: float | None, mi
         members = np.flatnonzero(labels == label)
         parts = _density_clusters(points[members], "dbscan", radius, min_samples)
         if parts.max() > 0:
-            parts = np.where(parts < 0, _nearest_centroid(points[members], centroids(points[members], parts)), parts)
+            parts = np.where(parts < 0, nearest_centroid(points[members], centroids(points[members], parts)), parts)
             split[members] = split.max() + 1 + parts
     return split

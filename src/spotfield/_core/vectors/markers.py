@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.vectors.clustering import centroids
+from spotfield._core.vectors.groups import centroids
 
 
 def cell_scores(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_groups: int) -> np.ndarray:

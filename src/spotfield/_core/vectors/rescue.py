@@ -3,7 +3,7 @@
 import numpy as np
 
 from spotfield._core.runtime.arrays import row_blocks
-from spotfield._core.vectors.clustering import centroids, correlations
+from spotfield._core.vectors.groups import centroids, correlations
 
 _SEEDS = 5
 _ROUNDS = 3

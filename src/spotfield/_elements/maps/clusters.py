@@ -13,7 +13,7 @@ from natsort import natsorted
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_choice, listed
-from spotfield._core.vectors.clustering import centroids, correlations
+from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.store.records import Result, results

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from spotfield._core.molecules.vendors import COUNT_COLUMNS, MIN_QV, is_control
+from spotfield._core.molecules.scales import is_whole, sample_of
+from spotfield._core.molecules.vendors import COUNT_COLUMNS, MIN_QV, find_column, is_control
 
-FILTER_COLUMNS = ("qv", "is_gene", *COUNT_COLUMNS)
+FILTER_COLUMNS = ("qv", "is_gene")
 
 
 def as_text(value: Any) -> str:
@@ -65,7 +66,7 @@ class Batch:
     @cached_property
     def counts(self) -> np.ndarray | None:
         """How many molecules each row stands for, if the table says."""
-        column = next((name for name in COUNT_COLUMNS if name in self.frame), None)
+        column = find_column(self.frame.columns, COUNT_COLUMNS)
         return None if column is None else _numbers(self.frame[column]).astype(np.float32)
 
     @cached_property
@@ -107,8 +108,8 @@ class Batch:
 
     def whole_axes(self) -> str:
         """The axes on which every coordinate is a whole number."""
+        return "".join(axis for axis, values in zip("xyz", self._axes, strict=False) if is_whole(values))
 
-        def whole(values: np.ndarray) -> bool:
-            return not (np.abs(values - np.rint(values)) > 0).any()
-
-        return "".join(axis for axis, one in zip("xyz", self._axes, strict=False) if whole(one[:99]) and whole(one))
+    def samples(self) -> list[np.ndarray]:
+        """Some values of x and of y, in µm."""
+        return [sample_of(self.coords[:, axis]) for axis in range(2)]

@@ -19,7 +19,7 @@ from spatialdata.models import PointsModel
 
 from spotfield._core.molecules.shards import Columns
 from spotfield._core.molecules.tiles import BatchSummary, Rows, Tiles, tile_rows
-from spotfield._core.molecules.vendors import COUNT_COLUMNS
+from spotfield._core.molecules.vendors import COUNT_COLUMNS, GENE_COLUMNS, find_column
 from spotfield._core.runtime.checks import check_choice, listed
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.tasks import active_client, task
@@ -30,7 +30,6 @@ from spotfield._elements.store.keys import resolve_points
 from spotfield._settings import logger, settings
 
 _MANY_ROWS = 500_000
-_GENE_COLUMNS = ("gene", "feature_name", "target", "genes", "gene_name", "geneid", "genename")
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
 _latest: dict[tuple, Tiles] = {}
@@ -51,11 +50,10 @@ def holding_tiles() -> Iterator[None]:
 
 def _gene_column(points: dd.DataFrame, key: str) -> str:
     declared = points.attrs.get("spatialdata_attrs", {}).get("feature_key")
-    usual = [column for column in points.columns if str(column).lower() in _GENE_COLUMNS]
     if declared in points.columns:
         return declared
-    if len(usual) == 1:
-        return usual[0]
+    if usual := find_column(points.columns, GENE_COLUMNS):
+        return usual
     raise ValueError(
         f"The points {key!r} have no gene column among {listed(list(points.columns))}. "
         "Name it with `PointsModel.parse(..., feature_key=...)`."
@@ -78,7 +76,7 @@ def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weig
         columns["count"] = np.ones(len(batch.frame), np.float32) if batch.counts is None else batch.counts
     if numbered:
         columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
-    notes = {"key": batch.key, "left_out": batch.left_out, "whole": batch.whole_axes()}
+    notes = {"key": batch.key, "left_out": batch.left_out, "whole": batch.whole_axes(), "samples": batch.samples()}
     return Rows(batch.coords, batch.codes, batch.names, batch.used, columns, notes)
 
 
@@ -129,7 +127,13 @@ class Slide:
         tasks = []
         for key, points in self.points.items():
             gene_column = self.gene_columns[key]
-            wanted = {*"xyz"[: self.ndim], gene_column, *FILTER_COLUMNS, *(columns or ())}
+            wanted = {
+                *"xyz"[: self.ndim],
+                gene_column,
+                find_column(points.columns, COUNT_COLUMNS),
+                *FILTER_COLUMNS,
+                *(columns or ()),
+            }
             read = None if columns is None else [column for column in points.columns if column in wanted]
             options = {"gene_column": gene_column, "matrix": self.placements[key], "genes": self.genes}
             for frame, part in itertools.product(partitions(points, read), range(n_parts)):
@@ -172,7 +176,7 @@ class Slide:
         return 1 if active_client() else -(-CPU_COUNT // n_partitions)
 
     def _tile(self, batches: list[Delayed], extra: Callable[..., Columns] | None = None, inputs: tuple = ()) -> Tiles:
-        weighted = any(name in points.columns for name in COUNT_COLUMNS for points in self.points.values())
+        weighted = any(find_column(points.columns, COUNT_COLUMNS) for points in self.points.values())
         options = {"extra": extra, "weighted": weighted, "numbered": extra is not None}
         tiles = tile_rows([task(_rows, batch, *inputs, **options) for batch in batches], self.genes, self._check)
         if absent := [gene for gene, total in zip(tiles.genes, tiles.gene_totals, strict=True) if not total]:
@@ -203,7 +207,7 @@ class Slide:
         self.units.check(
             whole_axes=set.intersection(*(set(summary.notes["whole"]) for summary in filled)),
             n_rows=sum(sum(summary.shard_sizes.values()) for summary in filled),
-            extent=np.ptp(corners, axis=(0, 1)),
+            samples=[np.concatenate([summary.notes["samples"][axis] for summary in filled]) for axis in range(2)],
         )
         _check_overlap(list(boxes), corners[:, 0], corners[:, 1])
 

@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.molecules.vendors import USUAL_PLANE_SPACINGS, USUAL_SCALES
+from spotfield._core.molecules.scales import (
+    COSMX_PIXELS,
+    USUAL_PLANE_SPACINGS,
+    USUAL_SCALES,
+    check_scale,
+    why_not_microns,
+)
 from spotfield._elements.points.frame import matrices
 from spotfield._elements.store.records import notes, results
 from spotfield._settings import logger
 
 # A few hand-placed molecules may well sit on whole numbers.
 _ENOUGH_TO_JUDGE = 200
-_DENSER_THAN_ANY_TISSUE = 500  # molecules per µm²
 
 
 @dataclass(frozen=True)
@@ -31,26 +36,22 @@ class Units:
             return None
         return list(self.scale[: len(self.stated)])
 
-    def check(self, whole_axes: set[str], n_rows: int, extent: np.ndarray) -> None:
-        """Refuse coordinates that were assumed to be µm and plainly are not."""
+    def check(self, whole_axes: set[str], n_rows: int, samples: Sequence[np.ndarray]) -> None:
+        """Refuse coordinates that were assumed to be µm and plainly are not. `samples` are of x and y."""
         if n_rows < _ENOUGH_TO_JUDGE:
             return
-        if not self.stated and {"x", "y"} <= whole_axes:
-            raise ValueError(
-                "Every x and y is a whole number, so the coordinates look like pixels. Say how large a pixel is "
-                f"with `microns_per_unit`. {USUAL_SCALES}"
-            )
-        if not self.stated and extent.all() and n_rows > _DENSER_THAN_ANY_TISSUE * extent.prod():
-            raise ValueError(
-                f"{n_rows:,} molecules span only {extent[0]:.3g} × {extent[1]:.3g} units, which cannot be µm. "
-                "Say what a unit is with `microns_per_unit` (1000 for mm)."
-            )
+        if not self.stated and (reason := why_not_microns(n_rows, samples, whole={"x", "y"} <= whole_axes)):
+            raise _scale_needed(reason)
         if "z" in whole_axes and "z" not in self.stated:
             x, y, _ = self.scale
             raise ValueError(
                 "Every z is a whole number, so it looks like a plane index. For `ndim=3` give one scale an axis, "
                 f"`microns_per_unit=({x:g}, {y:g}, spacing)`. {USUAL_PLANE_SPACINGS}"
             )
+
+
+def _scale_needed(reason: str) -> ValueError:
+    return ValueError(f"The points need a scale: {reason}. Pass `microns_per_unit`. {USUAL_SCALES}")
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
@@ -86,17 +87,8 @@ def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] 
     if given is None:
         marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
         if not marked and "x_global_px" in sdata.points[keys[0]].columns:
-            raise ValueError(
-                "CosMx coordinates are pixels, whose size varies by instrument. "
-                f"Pass `microns_per_unit`. {USUAL_SCALES}"
-            )
+            raise _scale_needed(COSMX_PIXELS)
         return Units((1.0, 1.0, 1.0), marked)
-    values = np.atleast_1d(given)
-    if (
-        values.dtype.kind not in "iuf"
-        or values.shape not in ((1,), (2,), (3,))
-        or not (0 < values.min() <= values.max() < np.inf)
-    ):
-        raise ValueError(f"`microns_per_unit` must be a number above 0, or one for each of x, y and z, not {given!r}.")
-    x, y, z = np.resize(values, 3).astype(float).tolist()
+    values = check_scale(given)
+    x, y, z = np.resize(values, 3).tolist()
     return Units((x, y, z), "xyz" if len(values) == 3 else "xy")

@@ -12,7 +12,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from spotfield._core.runtime.checks import listed
-from spotfield._core.vectors.clustering import balanced_sample, centroids
+from spotfield._core.vectors.clustering import balanced_sample
+from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
 from spotfield._elements.points.batches import as_text
 from spotfield._elements.store.records import fingerprint_of

@@ -1,0 +1,74 @@
+"""Rows in groups: their sums and means, k-means, and greedy merging."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from spotfield._core.runtime.arrays import row_blocks, standardize
+from spotfield._core.runtime.threads import serial_blas
+
+NOISE = -1
+
+
+def label_sums(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
+    """The sum of the dense or sparse rows with each label from 0 up."""
+    sizes = np.bincount(labels[labels >= 0], minlength=n_labels or 0)
+    means = centroids(vectors, labels, n_labels)
+    return means * sizes[:, None].astype(means.dtype)
+
+
+def number_by_size(labels: np.ndarray, min_size: int = 1) -> np.ndarray:
+    """Renumber clusters from the largest down; those under ``min_size`` become noise, unless all are."""
+    sizes = np.bincount(labels[labels >= 0], minlength=1)
+    order = np.argsort(-sizes, kind="stable")
+    order = order[sizes[order] >= (min_size if sizes.max() >= min_size else 1)]
+    numbers = np.full(len(sizes) + 1, NOISE, np.int32)
+    numbers[order] = np.arange(len(order))
+    return numbers[labels]
+
+
+def centroids(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
+    """The mean of the dense or sparse rows with each label from 0 up; zero where there is none."""
+    rows = np.flatnonzero(labels >= 0)
+    sizes = np.bincount(labels[rows], minlength=n_labels or 0)
+    weights = (1 / sizes[labels[rows]]).astype(np.result_type(vectors.dtype, np.float32))
+    means = sparse.csr_array((weights, (labels[rows], rows)), (len(sizes), len(labels))) @ vectors
+    return means.toarray() if sparse.issparse(means) else np.asarray(means)
+
+
+def correlations(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Pearson's correlation of every row of one matrix with every row of another; 0 for a constant row."""
+    with serial_blas():
+        return (standardize(np.asarray(rows, float)) @ standardize(np.asarray(columns, float)).T).clip(-1, 1)
+
+
+def nearest_centroid(points: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """The row of `centers` nearest to each point."""
+    if not len(centers):
+        return np.full(len(points), NOISE)
+    half_norms = (centers**2).sum(axis=1) / 2
+    with serial_blas():
+        blocks = row_blocks(len(points), len(centers))
+        return np.concatenate([(points[rows] @ centers.T - half_norms).argmax(axis=1) for rows in blocks])
+
+
+def group_correlations(sums: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The correlations between the groups' summed rows."""
+    pooled = label_sums(sums, groups)
+    return correlations(pooled, pooled)
+
+
+def merge_greedily(groups: np.ndarray, likeness: Callable[[np.ndarray], np.ndarray], threshold: float) -> np.ndarray:
+    """Join the two groups that are most alike, again and again, while their likeness is above `threshold`.
+
+    Groups are numbered from 0 with no gaps, and `likeness` gives the matrix of groups by groups for such numbers.
+    """
+    while groups.max(initial=0):
+        first, second = np.triu_indices(groups.max() + 1, 1)
+        alike = likeness(groups)[first, second]
+        pair = alike.argmax()
+        if alike[pair] <= threshold:
+            break
+        groups = np.where(groups == second[pair], first[pair], groups - (groups > second[pair]))
+    return groups
