@@ -46,7 +46,7 @@ if __name__ == "__main__":
         counts, types = vectors(n_rows, n_genes, n_types, depth, rng)
         model, fitting = timed(fit_normalization, counts)
         normalized, applying = timed(model.apply, counts)
-        labels, clustering = timed(cluster_vectors, normalized)
+        (labels, _), clustering = timed(cluster_vectors, normalized)
         print(
             f"{n_rows:,} × {n_genes:,}: fit {fitting:.2f} s, apply {applying:.2f} s, Louvain {clustering:.2f} s, "
             f"adjusted Rand index {adjusted_rand_score(types, labels):.3f}"

@@ -9,6 +9,7 @@ import pytest
 import spatialdata as sd
 from distributed import LocalCluster
 
+import spotfield as sf
 from spotfield._cli import _arguments, main
 
 GENES = ["<b>x</b>", "$a_b$", "NA", "_x"]
@@ -65,10 +66,15 @@ def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_pat
     assert groups.to_dict() == {cell: TYPES[0] if cell <= 40 else "'=1+1" for cell in range(1, 81)}
 
     (tmp_path / "notes.txt").write_text("mine")
+    sdata = sd.read_zarr(tmp_path / "spotfield.zarr")
+    sf.tl.domains(sdata, n_domains=2, key_added="my_domains")
+    sf.io.save(sdata)
+    capsys.readouterr()
     assert run(folder, tmp_path, "--n-domains", 2) == 0
     assert capsys.readouterr().err == ""
     sdata = sd.read_zarr(tmp_path / "spotfield.zarr")
     assert (sdata["cell_types_table"].n_obs, sdata["domains_table"].n_obs) == (2, 2)
+    assert "my_domains" in sdata
     assert not any(name in sdata for name in ("cells", "sparcle_table"))
     assert Page(tmp_path / "report.html").tags.count("details") == 2
     left = {file.name for file in tmp_path.iterdir()}

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import spatialdata as sd
 import zarr
+from objects import WINDOWS, reference, with_nuclei
 from spatialdata._io.format import SpatialDataContainerFormatV01
 from spatialdata.transformations import Scale, get_transformation, set_transformation
 
@@ -113,36 +114,113 @@ def test_an_element_computed_from_its_stored_self(store):
             assert "other" in get_transformation(one["stain"], get_all=True)
 
 
-def test_another_object_replaces_results_but_not_inputs(store):
+def test_another_object_adds_but_replaces_nothing(store):
     before = files(store)
-    with pytest.raises(ValueError, match=r"'transcripts'.*overwrite=True"):
-        sf.io.save(tissue(seed=1), store)
-    assert files(store) == before
-
     again = tissue()
     sf.pp.density(again, bandwidth=3)
-    map_types(again, ["right", "left"])
+    map_types(again, ["left", "right"])
     sf.io.save(again, store)
+    assert files(store) == before
+
+    other = tissue()
+    sf.pp.density(other, bandwidth=3)
+    map_types(other, ["right", "left"])
+    for sdata, name in ((tissue(seed=1), "transcripts"), (other, "cell_types")):
+        with pytest.raises(ValueError, match=rf"'{name}'.*overwrite=True"):
+            sf.io.save(sdata, store)
+    assert files(store) == before
+    all_names = names(sd.read_zarr(store))
+    sf.io.save(other, store, overwrite=True)
     assert state(store) == 2
     assert sd.read_zarr(store).attrs["owner"] == "Ada"
 
-    sf.io.save(tissue(seed=1), store, overwrite=True)
-    assert names(sd.read_zarr(store)) == {
-        "transcripts",
-        "stain",
-        "masks",
-        "spots",
-        "table",
-    }
+    sf.io.save(tissue(seed=1), store, overwrite=True, remove="spots")
+    assert names(sd.read_zarr(store)) == all_names - {"spots"}
 
 
-def test_an_object_overtaken_by_another_save_is_refused(store):
+def test_an_overtaken_object_catches_up_and_undoes_nothing(store):
+    early, late = sd.read_zarr(store), sd.read_zarr(store)
+    map_types(late, ["right", "left"])
+    late["table"].obs["late"] = late.attrs["late"] = "x"
+    sf.io.save(late)
+    with pytest.raises(ValueError, match="Read the store again"):
+        sf.tl.domains(early)
+    early["spots"]["early"] = early.attrs["early"] = "y"
+    sf.io.save(early)
+    assert state(store) == 2
+    for one in (early, sd.read_zarr(store)):
+        assert ("late" in one["table"].obs, "early" in one["spots"]) == (True, True)
+        assert {"early", "late", "owner"} <= set(one.attrs)
+        assert list(one["cell_types_table"].obs["cell_type"]) == ["right", "left"]
+
+
+def test_a_table_is_never_saved_beside_another_saves_map(store):
     early, late = sd.read_zarr(store), sd.read_zarr(store)
     map_types(late, ["right", "left"])
     sf.io.save(late)
+    early["cell_types_table"].obs["note"] = "mine"
     with pytest.raises(ValueError, match="Read the store again"):
-        sf.io.save(early)
+        sf.io.save(early, overwrite=True)
     assert state(store) == 2
+
+
+def test_what_was_left_out_in_reading_is_not_replaced(store):
+    before = files(store)
+    sdata = sd.read_zarr(store, selection=("points",))
+    sf.pp.density(sdata, bandwidth=3)
+    map_types(sdata, ["right", "left"])
+    mine = sd.read_zarr(store, selection=("points",))
+    mine["table"] = sd.models.TableModel.parse(anndata.AnnData(np.eye(3)))
+    for one in (sdata, mine):
+        with pytest.raises(ValueError, match="left out in reading"):
+            sf.io.save(one)
+    assert files(store) == before
+
+
+def test_a_moved_store_is_not_read_as_zeros(store, tmp_path):
+    maps = sd.read_zarr(store, selection=("labels", "tables"))
+    moved = store.rename(tmp_path / "moved.zarr")
+    before = files(tmp_path)
+    for step in (sf.tl.domains, sf.io.save, lambda one: sf.io.save(one, moved, overwrite=True)):
+        with pytest.raises(ValueError, match="moved or deleted"):
+            step(maps)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_extra_files_and_attrs_of_an_element_stay(store, changed):
+    groups = ["tables", "tables/table", "shapes/spots", "labels/cell_types"]
+    for group in groups:
+        (store / group / "notes.txt").write_text("mine")
+        zarr.open_group(store / group, use_consolidated=False).attrs["curator"] = "Ada"
+    sdata = sd.read_zarr(store)
+    sdata.attrs["saved"] = True
+    if changed:
+        sdata["table"].obs["new"] = sdata["spots"]["new"] = 1
+        map_types(sdata, ["right", "left"])
+    sf.io.save(sdata)
+    assert ("new" in sd.read_zarr(store)["table"].obs) == changed
+    for group in groups:
+        assert (store / group / "notes.txt").read_text() == "mine"
+        assert zarr.open_group(store / group).attrs["curator"] == "Ada"
+
+
+def test_a_store_that_was_just_read_has_nothing_to_save(tmp_path):
+    sdata = with_nuclei()
+    sf.tl.ssam(sdata, **WINDOWS)
+    sf.tl.annotate(sdata, signatures=reference())
+    sf.tl.domains(sdata, **WINDOWS)
+    sf.tl.sparcle(sdata, cells_key="nuclei")
+    sf.tl.label_cells(sdata, table_key="sparcle_table")
+    sdata["sparcle_table"].raw = sdata["sparcle_table"].copy()
+    sdata["sparcle_table"].uns["mine"] = {"list": [1, 2], "words": ["a"], "none": None, "flag": True, "empty": {}}
+    sdata["sparcle_table"].obs["gaps"] = pd.array([None, *range(sdata["sparcle_table"].n_obs - 1)], "Int64")
+    sdata.attrs["mine"] = {"pair": (1, 2.5)}
+    sf.io.save(sdata, tmp_path / "s.zarr")
+    before = files(tmp_path)
+    for one in (sdata, sd.read_zarr(tmp_path / "s.zarr")):
+        sf.io.save(one)
+        assert files(tmp_path) == before
 
 
 def test_only_stores_and_free_paths_are_written(store, tmp_path):
@@ -194,7 +272,7 @@ for case in cases:
         for name in ("cell_types", "cell_types_table"):
             sdata[name] = new[name]
         sys.addaudithook(kill_at)
-        sf.io.save(sdata)
+        sf.io.save(sdata, overwrite=True)
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """

@@ -1,23 +1,23 @@
 """The analysis behind ``spotfield run`` and ``spotfield demo``."""
 
+import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask
+import zarr
 from spatialdata import SpatialData, read_zarr
 
 import spotfield as sf
 
 _STORE = "spotfield.zarr"
-_OUTPUTS = (
-    *("report.html", "domains.geojson", "cells.geojson", "cells.h5ad", "cell_groups.csv"),
-    *("cell_types.png", "domains.png", "density.png", "markers.png", "domain_composition.png", "neighborhoods.png"),
-    *("reassignment.png", "recovery.png"),
-)
+#: Has the versions of the elements that the last run made, so that the next one removes nothing else.
+_LAST_RUN = ".spotfield-run.json"
+_CELL_FILES = ("cells.geojson", "cells.h5ad", "cell_groups.csv", "reassignment.png", "recovery.png")
 
 
 def execute(args: Namespace) -> str:
@@ -29,10 +29,7 @@ def execute(args: Namespace) -> str:
             sdata, title = _demo(args.seed), "A simulated tissue"
         else:
             sdata, title = _analyse(args), args.input.resolve().name
-        is_rerun = (args.out / _STORE).exists()
-        sf.io.save(sdata, args.out / _STORE, overwrite=True)
-        for name in _OUTPUTS if is_rerun else ():
-            (args.out / name).unlink(missing_ok=True)
+        _save(sdata, args.out)
         _export(sdata, args.out)
 
         import matplotlib
@@ -42,6 +39,23 @@ def execute(args: Namespace) -> str:
 
         write_report(sdata, args.out, title, _chosen(args), warnings)
     return f"Open {args.out / 'report.html'}. All results are in {args.out / _STORE}."
+
+
+def _save(sdata: SpatialData, folder: Path) -> None:
+    """Save in place of the last run. What that made and this one has not goes, unless someone has changed any of it."""
+    store, note, left_over = folder / _STORE, folder / _LAST_RUN, []
+    if store.exists() and note.exists():
+        made, now = json.loads(note.read_text("utf-8")), _versions(zarr.open_group(store, mode="r").attrs)
+        if all(now.get(name) == version for name, version in made.items() if name not in sdata):
+            left_over = [name for name in made if name not in sdata]
+    sf.io.save(sdata, store, remove=left_over, overwrite=True)
+    note.write_text(json.dumps({name: one for name, one in _versions(sdata.attrs).items() if name in sdata}), "utf-8")
+    for name in _CELL_FILES if "sparcle_table" in left_over else ():
+        (folder / name).unlink(missing_ok=True)
+
+
+def _versions(attrs: Mapping[str, Any]) -> dict[str, list]:
+    return attrs.get("spotfield", {}).get("saved", {}).get("versions", {})
 
 
 @contextmanager

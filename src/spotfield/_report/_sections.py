@@ -59,8 +59,8 @@ def _is_de_novo(sdata: SpatialData) -> bool:
 
 
 def _input(sdata: SpatialData, folder: Path) -> Iterator[Any]:
-    field = sdata.attrs["spotfield"]["fields"]["density"]
-    summary = sf.get.input_summary(sdata, points_key=field["points"])
+    density = sdata.attrs["spotfield"]["records"]["density"]
+    summary = sf.get.input_summary(sdata, points_key=density["points"])
     yield Table.of_pairs(summary.to_dict())
     yield "Control probes, poor reads and incomplete rows are left out. This is the density of the rest:"
     yield Picture.of(sf.pl.density(sdata), "Density of molecules", folder / "density.png")
@@ -142,10 +142,10 @@ def _reassignment(sdata: SpatialData, folder: Path) -> Iterator[Any]:
 
 
 def _parameters(sdata: SpatialData, _: Path, options: dict[str, Any]) -> Iterator[Any]:
-    field = sdata.attrs["spotfield"]["fields"]["density"]
+    density = sdata.attrs["spotfield"]["records"]["density"]
     steps = {
         "Command line": options,
-        "pp.density": {"bandwidth": field["bandwidth"], "pixel_size": field["grid"]["pixel_size"]},
+        "pp.density": {name: density["params"][name] for name in ("bandwidth", "pixel_size")},
     }
     for name in ("maxima_table", "cell_types_table", "domains_table", "sparcle_table"):
         if name in sdata:

@@ -19,7 +19,7 @@ from spatialdata.transformations import Affine
 
 from spotfield._core.molecules.scales import check_scale
 from spotfield._core.molecules.vendors import find_column
-from spotfield._elements.store.records import notes, write_note
+from spotfield._elements.store.notes import notes, write_note
 from spotfield._settings import logger
 from spotfield.io._pieces import parquet_files
 from spotfield.io._text import find_table, narrowest, to_numbers

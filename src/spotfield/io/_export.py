@@ -16,11 +16,12 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
-from spotfield._elements.maps.rasters import computed
 from spotfield._elements.points.batches import as_text
-from spotfield._elements.points.frame import matrices
+from spotfield._elements.store.frame import matrices
+from spotfield._elements.store.freshness import check_fresh
 from spotfield._elements.store.keys import resolve
-from spotfield._elements.store.results import check_fresh, lookup
+from spotfield._elements.store.lookup import column_records, lookup
+from spotfield._elements.store.rasters import computed
 from spotfield._settings import logger
 
 _CELL_TABLES = ("sparcle_table", "counts_table", "found_cells_table")
@@ -154,9 +155,11 @@ def _inert(value: Any) -> str:
 def _table(sdata: SpatialData, table_key: str | None) -> anndata.AnnData:
     usual = [name for name in _CELL_TABLES if name in sdata.tables][:1]
     (key,) = resolve(table_key, list(sdata.tables), usual or list(sdata.tables), "table_key")
-    if (result := lookup(sdata, key)) is not None:
-        check_fresh(sdata, result)
-    return sdata.tables[key]
+    table = sdata.tables[key]
+    labelled = {one.fingerprint: one for column, one in column_records(table).items() if column in table.obs}
+    for record in filter(None, [lookup(sdata, key), *labelled.values()]):
+        check_fresh(sdata, record)
+    return table
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from spatialdata.models import PointsModel
 from spatialdata.transformations import Identity
 
 from spotfield._core.molecules.scales import check_scale
-from spotfield._elements.store.records import write_note
+from spotfield._elements.store.notes import write_note
 from spotfield._settings import logger
 from spotfield.io._formats import COSMX, PLAIN, RESOLVE, Columns, find_transcript_file, looks_like_header, recognise
 from spotfield.io._pieces import Piece, common_type, parquet_files, parquet_names, parquet_pieces, text_pieces
@@ -166,6 +166,8 @@ class _Loader:
     #: The type of each column but the gene, and whether it may hold nulls.
     types: dict[str, tuple[pa.DataType, bool]]
     token: str
+    #: What it reads, for `points_files`.
+    files: frozenset[str]
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -208,7 +210,9 @@ def _frame(pieces: list[Piece], columns: Columns, found: Survey, scale: dict[str
         if pa.types.is_null(kind) and name.startswith("Unnamed: "):
             del sources[name]
         types[name] = (pa.string() if pa.types.is_null(kind) else kind, has_gaps)
-    load = _Loader(path, sources, scale, pd.CategoricalDtype(natsorted(sorted(found.genes))), types, uuid.uuid4().hex)
+    genes = pd.CategoricalDtype(natsorted(sorted(found.genes)))
+    files = frozenset(piece.source for piece in pieces if isinstance(piece.source, str))
+    load = _Loader(path, sources, scale, genes, types, uuid.uuid4().hex, files)
     if len(pieces) == 1:
         return dd.from_pandas(load(pieces[0], 0), npartitions=1)
     starts = np.cumsum([0, *(piece.n_rows for piece in pieces)]).tolist()

@@ -7,6 +7,7 @@ from spotfield._core.cells.coexpression import spurious_coexpression
 from spotfield._core.cells.nearest import cutoff_for, expanded_counts
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
+from spotfield._elements.store.freshness import check_same_inputs
 from spotfield._elements.store.results import find
 
 _EXPANSION = 10.0
@@ -50,9 +51,9 @@ def reassignment_report(
     >>> sf.metrics.reassignment_report(sdata)
     """
     result = find(sdata, key, "tl.sparcle")
-    params, table = result.record.params, result.table
-    keys = [result.current(name) for name in params["cells_key"]]
-    extra = [result.current(name) for name in np.atleast_1d(params.get("extra_cells_key") or []).tolist()]
+    params, table = result.params, result.table
+    keys = params["cells_key"]
+    extra = params.get("extra_cells_key")
     slide = Slide(
         sdata,
         result.points,
@@ -63,13 +64,14 @@ def reassignment_report(
     segments = Segments(
         sdata, slide, keys, params.get("cell_column"), nuclear_only=params["nuclear_only"], extra_key=extra
     )
+    check_same_inputs(result, segments.record(result.step, params))
     tiles, cells = segments.tiles, segments.cells
     if list(table.obs["cell_id"]) != list(segments.names) or list(table.var_names) != tiles.genes:
         raise ValueError(
             f"{result.table_key!r} no longer has the cells and genes of its input. Run `tl.sparcle` again."
         )
     counts, segmented = sparse.csr_matrix(table.X), sparse.csr_matrix(table.layers["segmented"])
-    if not np.isclose(counts.sum() / tiles.gene_totals.sum(), result.record.model["share_by_iteration"][-1], atol=1e-4):
+    if not np.isclose(counts.sum() / tiles.gene_totals.sum(), result.model["share_by_iteration"][-1], atol=1e-4):
         raise ValueError(f"{result.table_key!r} no longer holds the counts of its points. Run `tl.sparcle` again.")
 
     cutoff = max(cutoff_for(tiles, cells, counts.sum(), 2 * params["max_distance"]), 0.0)

@@ -14,7 +14,8 @@ from spotfield._core.runtime.checks import check_positive, listed
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.edits import as_names
 from spotfield._elements.references.matching import Reference, match_reference
-from spotfield._elements.store.results import check_fresh, lookup
+from spotfield._elements.store.freshness import check_fresh
+from spotfield._elements.store.lookup import lookup
 
 _STAGES = ("before", "after")
 

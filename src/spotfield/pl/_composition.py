@@ -50,7 +50,7 @@ def _type_colors(sdata: SpatialData, domains_key: str, names: list[str]) -> dict
     """The colours of the map that the domains were found on, as long as the object has it."""
     colors = dict(zip(names, colors_for(sdata, names), strict=True))
     result = read_class_map(sdata, domains_key, "domain", strict=False).result
-    for key in map(result.current, result.record.inputs) if result else ():
+    for key in result.inputs if result else ():
         if key in sdata.labels and key != domains_key and "cell_type" in getattr(sdata.get(f"{key}_table"), "obs", ()):
             colors |= read_class_map(sdata, key, strict=False).colors
     return colors

@@ -14,7 +14,7 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import as_seed, listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.clusters import Clusters, sample_of
-from spotfield._elements.store.records import results
+from spotfield._elements.store.lookup import results
 from spotfield.pl import _canvas
 from spotfield.pl._embedding import Basis, embedded
 from spotfield.pl._maps import Classes, chosen_colors
@@ -186,11 +186,10 @@ class _Pages:
 def _own_map(clusters: Clusters, rows: np.ndarray) -> ClassMap | None:
     """The de novo map of the sample on which the rows lie."""
     maxima, sdata = clusters.result, clusters.sdata
-    circles = list(map(maxima.current, maxima.record.elements))
-    field = maxima.record.fields[circles.index(clusters.table.obs["region"][rows].iloc[0])]
-    for result in results(sdata):
-        record = result.record
-        from_these = maxima.key in map(result.current, record.inputs) and record.points == field["points"]
-        if record.step == "tl.map_cell_types" and from_these and result.key in sdata.labels:
-            return read_class_map(sdata, result.key, strict=False)
+    circles = maxima.elements
+    density = maxima.densities[circles.index(clusters.table.obs["region"][rows].iloc[0])]
+    for record in results(sdata):
+        from_these = maxima.key in record.inputs and record.points == density.points
+        if record.step == "tl.map_cell_types" and from_these and record.key in sdata.labels:
+            return read_class_map(sdata, record.key, strict=False)
     return None

@@ -10,7 +10,7 @@ from spotfield._core.runtime.checks import as_seed, check_choice
 from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.neighbors import embed
 from spotfield._elements.maps.clusters import Clusters, GroupBy
-from spotfield._elements.store.records import fingerprint_of
+from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield.pl import _canvas
 
 Basis = Literal["tsne", "umap", "pca"]

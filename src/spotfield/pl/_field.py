@@ -16,9 +16,10 @@ from spotfield._core.runtime.checks import as_seed, check_positive
 from spotfield._elements.maps.class_maps import placed
 from spotfield._elements.maps.clusters import Clusters, sample_of
 from spotfield._elements.maps.fields import Field, find_field
-from spotfield._elements.maps.rasters import finest
 from spotfield._elements.references.matching import gene_positions
-from spotfield._elements.store.records import Result, results
+from spotfield._elements.store.lookup import made_by, results
+from spotfield._elements.store.rasters import finest
+from spotfield._elements.store.record import Record
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom, titled
 
@@ -70,7 +71,7 @@ def density(
     >>> sf.pl.density(sdata, gene="Plp1", zoom=(500, 400, 900, 700))
     """
     check_positive(vmax=vmax)
-    field = find_field(sdata, density_key)
+    field = find_field(sdata, density_key, strict=False)
     array, grid = _layer(sdata, field, gene)
     view = View.on(grid, zoom)
     pixels, extent = view.read(array, grid, z, lambda planes: planes.sum(axis=0))
@@ -87,10 +88,10 @@ def density(
 def _layer(sdata: SpatialData, field: Field, gene: str | None) -> tuple[Any, Any]:
     """A lazy array of the total or of one gene, and its grid."""
     key = field.key if gene is None else field.vector_field
-    if key is not None and key in sdata.images:
+    if key is not None and key in made_by(sdata, field.record):
         image = finest(sdata.images[key])
         channel = 0 if gene is None else gene_positions([gene], image.coords["c"].values.tolist())[0]
-        return image.data[channel], placed(sdata.images[key], key, field.geometry)[0]
+        return image.data[channel], placed(sdata.images[key], key, field.record.geometry)[0]
     if gene is None:
         raise ValueError(f"The image {key!r} is gone. Run `pp.density` again.")
     tiles = field.open(sdata)[1]
@@ -161,12 +162,12 @@ def maxima(
     return ax
 
 
-def _values(result: Result, rows: np.ndarray, color: str) -> tuple[np.ndarray, str]:
+def _values(result: Record, rows: np.ndarray, color: str) -> tuple[np.ndarray, str]:
     table = result.table
     if color == "neighbor_density":
         coords = np.asarray(table.obsm["spatial"])[rows]
         unit = "maxima per µm" + "²³"[coords.shape[1] - 2]
-        return neighbor_density(coords, result.record.params["n_neighbors"]), unit
+        return neighbor_density(coords, result.params["n_neighbors"]), unit
     if color == "total":
         return table.obs["total"].to_numpy()[rows], "molecules per pixel"
     column = sparse.csr_array(table.X[:, gene_positions([color], list(table.var_names))])
@@ -215,9 +216,9 @@ def thresholds(
     vectors = vectors_at(tiles, field.grid, field.bandwidth, pixels)
     used = next(
         (
-            result.record.params
+            result.params
             for result in results(sdata)
-            if result.record.step == "pp.local_maxima" and field.fingerprint in result.record.inputs.values()
+            if result.step == "pp.local_maxima" and field.record.fingerprint in result.inputs.values()
         ),
         {},
     )

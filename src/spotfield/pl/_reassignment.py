@@ -19,9 +19,9 @@ from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.markers import profile_scores, top_markers
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.maps.edits import as_names
-from spotfield._elements.points.frame import Frame, apply
 from spotfield._elements.points.slide import partitions
 from spotfield._elements.references.matching import gene_positions
+from spotfield._elements.store.frame import Frame, apply
 from spotfield._elements.store.results import find
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom
@@ -69,7 +69,7 @@ def assignments(
     >>> sf.pl.assignments(sdata, zoom=(500, 400, 600, 500))
     """
     result = find(sdata, sparcle_key, "tl.sparcle", strict=False)
-    shapes_key, points_key = map(result.current, result.record.elements)
+    shapes_key, points_key = result.elements
     if shapes_key not in sdata.shapes or points_key not in sdata.points:
         raise ValueError(f"This picture needs {shapes_key!r} and {points_key!r}. Run `tl.sparcle` again.")
     outlines, points = sdata.shapes[shapes_key], sdata.points[points_key]
@@ -152,7 +152,7 @@ def recovery(sdata: SpatialData, *, sparcle_key: str = "sparcle", ax: Axes | Non
     --------
     >>> sf.pl.recovery(sdata)
     """
-    shares = np.asarray(find(sdata, sparcle_key, "tl.sparcle", strict=False).record.model["share_by_iteration"])
+    shares = np.asarray(find(sdata, sparcle_key, "tl.sparcle", strict=False).model["share_by_iteration"])
     with _canvas.panel(ax, (4, 3)) as ax:
         ax.plot(shares, "o-", clip_on=False)
         for iteration in (0, len(shares) - 1):

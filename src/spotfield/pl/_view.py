@@ -12,7 +12,7 @@ from matplotlib.colors import to_rgb
 from matplotlib_scalebar.scalebar import ScaleBar
 
 from spotfield._core.geometry.grid import Grid, Window
-from spotfield._elements.maps.rasters import computed
+from spotfield._elements.store.rasters import computed
 
 Zoom = Sequence[float] | None
 

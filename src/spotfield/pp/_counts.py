@@ -7,8 +7,7 @@ from spotfield._core.cells.blocks import count_segmented
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record
-from spotfield._elements.store.results import annotating, lookup, store
+from spotfield._elements.store.results import annotating, store
 
 
 def count_transcripts(
@@ -81,8 +80,5 @@ def count_transcripts(
         elements[shapes_key] = cell_shapes(segments.hulls, table, slide.frame)
         table = annotating(table, shapes_key, "cell_id")
     params = {"cells_key": keys, "cell_column": column, "nuclear_only": nuclear_only, "genes": slide.genes}
-    record = Record(step, {**params, "microns_per_unit": slide.units.as_argument}, slide.keys, segments.inputs)
-    earlier = lookup(sdata, key_added)
-    store(sdata, key_added, record, table, elements, content=[segments.tiles.fingerprint, counts.nnz, totals.assigned])
-    if earlier and shapes_key in earlier.record.elements and not elements and shapes_key not in keys:
-        sdata.shapes.pop(shapes_key, None)
+    record = segments.record(step, {**params, "microns_per_unit": slide.units.as_argument})
+    store(sdata, key_added, record, table, elements)

@@ -3,21 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.field import kde
 from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.field.lazy_field import field_bytes, lazy_field
 from spotfield._core.runtime.checks import check_positive
-from spotfield._elements.maps.fields import Field, known_fields, record_field, recovered_field
-from spotfield._elements.maps.rasters import as_image
+from spotfield._elements.maps.fields import STEP, Field, known_fields
 from spotfield._elements.points.slide import Slide
+from spotfield._elements.store.changes import retire, transaction
+from spotfield._elements.store.fingerprints import fingerprint_of, schema_of
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.results import transaction
-from spotfield._elements.store.stamps import vector_field_of
+from spotfield._elements.store.lookup import describes_its_image, made_by
+from spotfield._elements.store.migration import old_density_schemas
+from spotfield._elements.store.rasters import as_image
+from spotfield._elements.store.results import put
 from spotfield._settings import logger
 
 _MOST_PIXELS_A_BANDWIDTH = 50
+_CHANNELS = ["molecules per pixel"]
 
 
 def density(
@@ -72,8 +77,8 @@ def vector_field(
     *,
     points_key: str | Sequence[str] | None = None,
     bandwidth: float | None = None,
-    pixel_size: float = 1.0,
-    ndim: int = 2,
+    pixel_size: float | None = None,
+    ndim: int | None = None,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
     key_added: str = "vector_field",
@@ -81,7 +86,7 @@ def vector_field(
     """Add the density of every gene as a lazy image, along with :func:`~spotfield.pp.density`'s image.
 
     A window or a gene costs only its own chunks, but ``sdata.write`` computes all of them; the log gives the size.
-    No later step needs this image. With every option left at its default, the field of an existing density is
+    No later step needs this image. With every option left out, the field of an existing density is
     added as that density was defined, which also brings back a field that was stored as its parameters.
 
     Parameters
@@ -106,16 +111,18 @@ def vector_field(
     check_positive(bandwidth=bandwidth, pixel_size=pixel_size)
     head, found, tail = key_added.rpartition("vector_field")
     density_key = f"{head}density{tail}" if found else f"{key_added}_density"
-    existing = None
-    if bandwidth is None and microns_per_unit is None and genes is None and (pixel_size, ndim) == (1, 2):
-        existing = known_fields(sdata).get(density_key) or recovered_field(sdata, density_key)
+    existing = known_fields(sdata).get(density_key)
     named = [points_key] if isinstance(points_key, str) else points_key
-    if existing is not None and named in (None, existing.points) and set(existing.points) <= set(sdata.points):
-        slide = existing.slide(sdata)
-        bandwidth, pixel_size = existing.bandwidth, existing.grid.pixel_size
+    is_bare = all(option is None for option in (bandwidth, pixel_size, ndim, microns_per_unit, genes))
+    if is_bare and existing and named in (None, existing.points) and set(existing.points) <= set(sdata.points):
+        slide, bandwidth, pixel_size = existing.slide(sdata), existing.bandwidth, existing.grid.pixel_size
+        is_whole = density_key in sdata.images and describes_its_image(sdata, existing.record)
+        if is_whole and existing.has_molecules(slide.tiles()):
+            add_vector_field(sdata, existing, slide, key_added)
+            return
     else:
-        slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
-    add_field(sdata, slide, bandwidth, pixel_size, density_key, key_added)
+        slide = Slide(sdata, points_key, ndim=ndim or 2, microns_per_unit=microns_per_unit, genes=genes)
+    add_field(sdata, slide, bandwidth, pixel_size or 1.0, density_key, key_added)
 
 
 def _check_kernel(bandwidth: float, pixel_size: float) -> None:
@@ -126,38 +133,48 @@ def _check_kernel(bandwidth: float, pixel_size: float) -> None:
         )
 
 
+def claim_density(sdata: SpatialData, key: str, slide: Slide) -> None:
+    """`claim` the name of a density."""
+    schema = next(iter(old_density_schemas(sdata, key)), fingerprint_of(_CHANNELS))
+    claim(sdata, [key], STEP, slide.keys, {key: schema})
+
+
 def add_field(
     sdata: SpatialData, slide: Slide, bandwidth: float | None, pixel_size: float, key: str, vector_key: str | None
 ) -> Field:
     """Add the density `key` and, if named, the vector field. An earlier vector field is kept in step."""
-    before = known_fields(sdata).get(key)
-    earlier = vector_field_of(sdata, key, before.vector_field if before else None)
-    vector_key = vector_key or earlier
-    claim(sdata, filter(None, [key, vector_key]), "pp.density", slide.keys)
+    claim_density(sdata, key, slide)
+    if (before := known_fields(sdata).get(key)) and before.vector_field in made_by(sdata, before.record):
+        vector_key = vector_key or before.vector_field
     tiles = slide.tiles()
     if bandwidth is None:
         bandwidth = max(choose_bandwidth(tiles), pixel_size / 2)
         logger.info(f"pp.density: chose a bandwidth of {bandwidth:g} µm")
     _check_kernel(bandwidth, pixel_size)
-    field = Field.define(slide, bandwidth, pixel_size, key, vector_key)
-    grid = field.grid
-    image = as_image(kde.density(tiles, grid, bandwidth)[None], [field.stamp.channel], grid, slide.frame)
+    field = Field.define(slide, bandwidth, pixel_size, key)
+    grid, record = field.grid, field.record
+    logger.info(f"pp.density: {' × '.join(map(str, grid.shape[::-1]))} pixels of {pixel_size:g} µm")
+    pixels = kde.density(tiles, grid, bandwidth)[None]
+    image = as_image(pixels, _CHANNELS, grid, slide.frame)
+    record.elements, record.schemas = [key], [schema_of(image)]
+    record.model["peak"] = {
+        "pixel": np.unravel_index(peak := pixels.argmax(), pixels.shape),
+        "value": pixels.flat[peak],
+    }
     with transaction(sdata):
-        # Under another name it would stay as it was; under the same, it no longer fits the density.
-        sdata.images.pop(earlier, None)
-        sdata[key] = image
-        record_field(sdata, field)
-        logger.info(f"pp.density: added {key!r}, {' × '.join(map(str, grid.shape[::-1]))} pixels of {pixel_size:g} µm")
-        return field if vector_key is None else add_vector_field(sdata, field, vector_key)
+        retire(sdata, [key])
+        put(sdata, record, {key: image})
+        return field if vector_key is None else add_vector_field(sdata, field, slide, vector_key)
 
 
-def add_vector_field(sdata: SpatialData, field: Field, key: str) -> Field:
-    """Add the lazy image of a field."""
-    claim(sdata, [key], "pp.density", field.points)
-    slide, tiles = field.open(sdata)
-    sdata[key] = as_image(lazy_field(tiles, field.grid, field.bandwidth), tiles.genes, field.grid, slide.frame)
-    field = replace(field, vector_field=key)
-    record_field(sdata, field)
+def add_vector_field(sdata: SpatialData, field: Field, slide: Slide, key: str) -> Field:
+    """Add the lazy image of a field, in place of any earlier one."""
+    if key == field.key:
+        raise ValueError(f"{key!r} is the density. Choose another name with `key_added`.")
+    tiles, record = slide.tiles(), field.record
+    image = as_image(lazy_field(tiles, field.grid, field.bandwidth), tiles.genes, field.grid, slide.frame)
+    record = replace(record, elements=[field.key, key], schemas=[record.schemas[0], schema_of(image)])
+    put(sdata, record, {key: image})
     size = field_bytes(len(tiles.genes), field.grid) / 1e9
-    logger.info(f"pp.vector_field: added {key!r}, lazily; computed whole it is {size:.3g} GB")
-    return field
+    logger.info(f"pp.vector_field: {key!r} is lazy; computed whole it is {size:.3g} GB")
+    return Field(record)

@@ -17,9 +17,11 @@ from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
 from spotfield._core.runtime.draws import lottery
 from spotfield._elements.maps.fields import Field, find_field
 from spotfield._elements.maps.masks import read_mask
+from spotfield._elements.store.freshness import sources_of
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record, Result
-from spotfield._elements.store.results import annotating, lookup, store
+from spotfield._elements.store.lookup import lookup
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
 
 # The normalised vectors are dense, and must fit in memory.
@@ -93,8 +95,8 @@ def local_maxima(
         rng=rng,
     )
     # The very same maxima keep their normalisation and clusters, and so the maps made from them stay valid.
-    if before is not None and before.table_key == after.table_key and before.record.stages:
-        same = before.record.fingerprint == after.record.fingerprint and before.table.shape == after.table.shape
+    if before is not None and before.table_key == after.table_key and before.stages:
+        same = before.fingerprint == after.fingerprint and before.table.shape == after.table.shape
         if same:
             sdata[after.table_key] = before.table
 
@@ -113,7 +115,7 @@ def add_maxima(
     min_neighbor_density: float | None = None,
     n_neighbors: int = 100,
     rng: int | np.random.Generator = 0,
-) -> Result:
+) -> Record:
     """Add circles for each of several fields with one kernel, under their keys in `fields`, and one table for all."""
     check_choice("sampling", sampling, ("maxima", "random"))
     check_positive(n_vectors=n_vectors, min_neighbor_density=min_neighbor_density, n_neighbors=n_neighbors)
@@ -161,8 +163,9 @@ def add_maxima(
         "pp.local_maxima",
         params,
         points=points,
-        inputs={field.key: field.fingerprint for field in fields.values()},
-        fields=[field.to_dict() for field in fields.values()],
+        inputs={field.key: field.record.fingerprint for field in fields.values()},
+        sources=sources_of(sdata, [mask_key], points[0]),
+        densities=[field.record for field in fields.values()],
     )
     return store(sdata, key, record, annotating(table, regions, "maximum"), circles, content=table.obsm["spatial"])
 

@@ -6,7 +6,8 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import as_seed
 from spotfield._core.vectors.normalization import fit_normalization
 from spotfield._elements.maps.clusters import forget_clusters
-from spotfield._elements.store.results import find, lookup
+from spotfield._elements.store.lookup import lookup
+from spotfield._elements.store.results import find
 from spotfield._settings import logger
 
 
@@ -52,7 +53,7 @@ def normalize(
     plain = table_key in sdata.tables and lookup(sdata, table_key) is None
     result = None if plain else find(sdata, maxima_key, "pp.local_maxima")
     table = sdata.tables[table_key] if result is None else result.table
-    counts = table.X if result is None else table.X * result.record.params["count_scale"]
+    counts = table.X if result is None else table.X * result.params["count_scale"]
     seed = as_seed(rng)
     model = fit_normalization(counts, method, seed)
     table.layers["normalized"] = model.apply(counts)

@@ -3,7 +3,7 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.checks import check_correlation, listed
 from spotfield._core.vectors.normalization import Normalization
 from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_groups
 from spotfield._elements.references.matching import match_reference
@@ -53,11 +53,10 @@ def annotate(
     >>> sf.tl.annotate(sdata, signatures=scrnaseq, groupby="subclass")
     >>> sf.get.reference_correlations(sdata).max(axis=1)
     """
-    if min_correlation is not None and not -1 <= min_correlation <= 1:
-        raise ValueError(f"`min_correlation` must lie between -1 and 1, not {min_correlation!r}.")
+    check_correlation(min_correlation=min_correlation)
     clusters = Clusters.find(sdata, maxima_key)
     reference = match_reference(signatures, groupby, list(clusters.table.var_names))
-    model = Normalization.from_dict(clusters.result.record.model["normalization"])
+    model = Normalization.from_dict(clusters.result.model["normalization"])
     stored = {
         "names": np.array(reference.names, object),
         "genes": np.array(reference.genes, object),

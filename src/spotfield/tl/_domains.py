@@ -1,8 +1,8 @@
 """Tissue domains and their curation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from numbers import Integral, Real
+from dataclasses import asdict
+from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -10,15 +10,17 @@ import pandas as pd
 from spatialdata import SpatialData
 
 from spotfield._core.domains.partition import DomainOptions, find_domains, renumber
-from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_positive
 from spotfield._elements.maps.class_maps import label_dtype, read_class_map
-from spotfield._elements.maps.class_pixels import class_names, provenance, read_classes, spacing
-from spotfield._elements.maps.domain_maps import as_found, store_domains
+from spotfield._elements.maps.class_pixels import class_names, derived_record, provenance, read_classes, spacing
+from spotfield._elements.maps.domain_maps import as_found, count_types, store_domains
 from spotfield._elements.maps.edits import Edits, Merges, Name, as_names
-from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.store.changes import transaction
+from spotfield._elements.store.fingerprints import fingerprint_of
+from spotfield._elements.store.freshness import is_cropped, sources_of
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record, fingerprint_of, results
-from spotfield._elements.store.results import find, lookup, transaction
+from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.results import find
 from spotfield._settings import logger
 
 _STEP = "tl.domains"
@@ -117,11 +119,11 @@ def domains(
     if n_domains and len(names) < n_domains:
         logger.info(f"{_STEP}: only {len(names)} of the {n_domains} domains differ enough to be kept apart")
     with transaction(sdata):
-        for class_map, key, own_points, labels, counts in zip(maps, keys, points, painted, pixels, strict=True):
+        for class_map, key, labels, counts in zip(maps, keys, painted, pixels, strict=True):
             params = {"labels_key": class_map.key, **asdict(options), "rng": seed}
-            model = {"found_pixels": counts, "found_in": fingerprint_of(keys, pixels)}
-            fields = [field.to_dict() for field in fields_of(class_map.result)] if class_map.result else []
-            record = Record(_STEP, params, points=own_points, inputs=provenance(*maps), model=model, fields=fields)
+            record = derived_record(sdata, _STEP, params, class_map)
+            record.inputs = provenance(*maps)
+            record.model = {"found_pixels": counts, "found_in": fingerprint_of(keys, pixels)}
             store_domains(sdata, key, record, labels, class_map, names=names, types=types, pixels=counts)
 
 
@@ -164,7 +166,7 @@ def curate_domains(
     >>> sf.tl.curate_domains(sdata, merge={"Pia": ["5", "7"]}, drop="8", rename={"1": "Layer 4"})
     >>> sf.tl.curate_domains(sdata, reset=True)
     """
-    edits, model = Edits.parse(merge, drop, rename), find(sdata, domains_key, _STEP).record.model
+    edits, model = Edits.parse(merge, drop, rename), find(sdata, domains_key, _STEP).model
     found = [str(number + 1) for number in range(len(model["found_pixels"]))]
     current = found if reset else [str(name) or None for name in model.get("curated_names", found)]
     edited = edits.apply(pd.Categorical(current), pd.Categorical(found), "domain")
@@ -175,16 +177,15 @@ def curate_domains(
     members = codes == np.arange(len(names))[:, None]
 
     with transaction(sdata):
-        for result in [one for one in results(sdata) if one.record.model.get("found_in") == model["found_in"]]:
-            class_map = read_class_map(sdata, result.key, "domain")
-            params = {**result.record.params, "labels_key": result.current(result.record.params["labels_key"])}
-            inputs = {result.current(key): used for key, used in result.record.inputs.items()}
-            fields = [field.to_dict() for field in fields_of(result)]
-            record = replace(result.record, params=params, points=result.points, inputs=inputs, fields=fields)
-            labels = renumber(as_found(class_map, record.model), numbers)
+        for record in [one for one in results(sdata) if one.model.get("found_in") == model["found_in"]]:
+            class_map = read_class_map(sdata, record.key, "domain")
+            found_labels, types = as_found(class_map, record.model), list(record.table.var_names)
+            if is_cropped(sdata, record):
+                record.model["found_pixels"] = count_types(sdata, class_map, found_labels, len(found))
+                record.sources = sources_of(sdata, [record.params["labels_key"]])
             record.model["curated_names"] = np.array([name or "" for name in edited])
-            pixels, types = members @ record.model["found_pixels"], list(result.table.var_names)
-            store_domains(sdata, result.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
+            labels, pixels = renumber(found_labels, numbers), members @ record.model["found_pixels"]
+            store_domains(sdata, record.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
 
 
 def _check_same_slide(sdata: SpatialData, key: str, labels_key: str) -> None:
@@ -192,8 +193,8 @@ def _check_same_slide(sdata: SpatialData, key: str, labels_key: str) -> None:
 
     def origin(name: str) -> str:
         result = lookup(sdata, name)
-        derived = result is not None and result.record.step in (_STEP, "tl.filter_map")
-        return origin(result.current(result.record.params["labels_key"])) if result and derived else name
+        derived = result is not None and result.step in (_STEP, "tl.filter_map")
+        return origin(result.params["labels_key"]) if result and derived else name
 
     old = lookup(sdata, key)
     if old is not None and not old.points and origin(key) in sdata.labels and origin(key) != origin(labels_key):
@@ -216,9 +217,7 @@ def _options(
     check_positive(radius=radius, step=step)
     if n_domains is not None and not (isinstance(n_domains, Integral) and 1 <= n_domains <= _MAX_DOMAINS):
         raise ValueError(f"`n_domains` must be a whole number from 1 to {_MAX_DOMAINS}, not {n_domains!r}.")
-    for name, value in (("merge_above", merge_above), ("merge_touching_above", merge_touching_above)):
-        if value is not None and not (isinstance(value, Real) and -1 <= value <= 1):
-            raise ValueError(f"`{name}` is a correlation and must lie between -1 and 1, not {value!r}.")
+    check_correlation(merge_above=merge_above, merge_touching_above=merge_touching_above)
     radius, paper = float(radius or 100), flavor == "paper"
     if paper and n_domains is None:
         merge_above = 0.8 if merge_above is None else merge_above

@@ -12,12 +12,12 @@ from spotfield._core.geometry.grid import Window
 from spotfield._core.runtime.checks import check_positive
 from spotfield._core.runtime.tasks import progress_bar
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map, store_class_map
-from spotfield._elements.maps.class_pixels import class_names, provenance, read_classes, spacing
+from spotfield._elements.maps.class_pixels import class_names, derived_record, read_classes, spacing
 from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.maps.masks import read_mask
-from spotfield._elements.maps.rasters import computed, finest
+from spotfield._elements.store.freshness import sources_of
 from spotfield._elements.store.keys import claim, resolve
-from spotfield._elements.store.records import Record, fingerprint_of
+from spotfield._elements.store.rasters import computed, finest
 from spotfield._settings import logger
 
 _STEP = "tl.filter_map"
@@ -92,7 +92,7 @@ def filter_map(
     source, grid, sizes = class_map.result, class_map.grid, np.array(spacing(class_map))
     points = source.points if source else []
     claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, points)
-    if key == labels_key or (source and key in map(source.current, source.record.inputs)):
+    if key == labels_key or (source and key in source.inputs):
         raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
     if min_score is not None and class_map.score is None:
         raise ValueError(f"{labels_key!r} has no score image, so `min_score` cannot apply. Leave it out.")
@@ -132,9 +132,9 @@ def filter_map(
     logger.info(f"{_STEP}: {np.count_nonzero(classes):,} pixels have a type, of {n_before:,} before")
 
     params = {"labels_key": labels_key, **limits, "local_window": local_window, "mask_key": mask_key}
-    model = {**(source.record.model if source else {}), "spacing": sizes}
-    fields = [field.to_dict() for field in fields_of(source)] if source else []
-    record = Record(_STEP, params, points=points, inputs=provenance(class_map), model=model, fields=fields)
+    record = derived_record(sdata, _STEP, params, class_map)
+    record.sources |= sources_of(sdata, [mask_key, density_key])
+    record.model = {**(source.model if source else {}), "spacing": sizes}
     table = class_map.table
     rows = [list(map(str, table.obs["cell_type"])).index(name) for name in names]
     values = sparse.csr_matrix((table.n_obs, table.n_vars)) if table.X is None else table.X
@@ -149,7 +149,7 @@ def filter_map(
         X=values[rows],
         var_names=list(table.var_names),
         score=score,
-        content=fingerprint_of(classes),
+        content=classes,
     )
 
 

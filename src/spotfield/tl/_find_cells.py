@@ -11,14 +11,12 @@ from spotfield._core.runtime.checks import as_seed, check_positive
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation import given_types
 from spotfield._elements.segmentation.segments import (
-    NOTHING_FOUND,
     Segments,
     cell_shapes,
     new_cell_table,
     resolve_cells,
 )
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record, fingerprint_of, write_note
 from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
 
@@ -106,37 +104,18 @@ def find_cells(
     counts = totals.counts()
     if n_known:
         segments.check_holds_molecules(counts.indptr[n_known])
+    params: dict[str, Any] = {"cells_key": keys, "cell_column": column, "nuclear_only": nuclear_only}
+    params |= {"labels_key": labels_key, "radius": radius, "ndim": ndim, "genes": slide.genes, "rng": seed}
+    record = segments.record(step, {**params, "microns_per_unit": slide.units.as_argument})
+    if types:
+        types.enter(record)
     if not len(hulls):
-        # spatialdata holds no empty shapes. The note lets `extra_cells_key` name the result all the same.
-        sdata.tables.pop(f"{key_added}_table", None)
-        sdata.shapes.pop(key_added, None)
-        write_note(sdata, NOTHING_FOUND, key_added, True)
+        # spatialdata holds no empty shapes. The record lets `extra_cells_key` name the result all the same.
+        store(sdata, key_added, record, None, {})
         logger.info(f"{step}: found no cell beside the {n_known:,} known, and added nothing")
         return
     names = "found_" + pd.RangeIndex(1, len(hulls) + 1).astype(str)
     table = new_cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
-
-    params: dict[str, Any] = {
-        "cells_key": keys,
-        "cell_column": column,
-        "nuclear_only": nuclear_only,
-        "labels_key": labels_key,
-    }
-    params |= {
-        "radius": radius,
-        "ndim": ndim,
-        "microns_per_unit": slide.units.as_argument,
-        "genes": slide.genes,
-        "rng": seed,
-    }
-    record = Record(step, params, slide.keys, segments.inputs | (types.inputs if types else {}))
     shapes = cell_shapes(hulls, table, slide.frame)
-    store(
-        sdata,
-        key_added,
-        record,
-        annotating(table, key_added, "cell_id"),
-        {key_added: shapes},
-        content=fingerprint_of(hulls),
-    )
+    store(sdata, key_added, record, annotating(table, key_added, "cell_id"), {key_added: shapes}, content=hulls)
     logger.info(f"{step}: found {len(hulls):,} cells beside the {n_known:,} known")

@@ -1,7 +1,7 @@
 """Reading the maps at transcripts and cells."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -11,20 +11,19 @@ from spotfield._core.geometry.grid import Raster
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
-from spotfield._elements.maps.class_pixels import class_names, domains_of, provenance, read_classes
-from spotfield._elements.maps.rasters import computed
+from spotfield._elements.maps.class_pixels import class_names, derived_record, domains_of, read_classes
 from spotfield._elements.points.batches import Batch
-from spotfield._elements.points.frame import apply
 from spotfield._elements.points.slide import Slide, with_columns
 from spotfield._elements.segmentation.footprints import classes_under_cells, linked_table
-from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record
-from spotfield._elements.store.results import store_alone
+from spotfield._elements.store.fingerprints import fingerprint_of, to_json
+from spotfield._elements.store.frame import apply
+from spotfield._elements.store.lookup import OUR_COLUMNS, column_records
+from spotfield._elements.store.rasters import computed
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.results import store
 from spotfield._settings import logger
 
 _SCORE = "cell_type_score"
-#: The key in a table's `uns` that lists the columns that we added and so may replace.
-_OUR_COLUMNS = "spotfield_columns"
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,6 @@ def label_transcripts(
         points_key = source.points
     # The maps are reached through their transformations, so the points' units do not matter.
     slide = Slide(sdata, points_key, ndim=max(one.grid.ndim for one in maps.values()), microns_per_unit=1)
-    claim(sdata, [key_added], "tl.label_transcripts", slide.keys)
     if key_added in slide.keys:
         raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
     first = slide.points[slide.keys[0]]
@@ -97,9 +95,9 @@ def label_transcripts(
     layers = share({column: _Layer.of(one, column) for column, one in maps.items()})
     frames = [task(_label_batch, batch, layers, to_maps=to_maps, kept=kept) for batch in slide.batches(None)]
     points = slide.extended(frames, {**{new: first[old].dtype for new, old in kept.items()}, **added})
-    params = {"labels_key": labels_key, "domains_key": maps["domain"].key if "domain" in maps else None}
-    record = Record("tl.label_transcripts", params, points=slide.keys, inputs=provenance(*maps.values()))
-    store_alone(sdata, key_added, record, points)
+    record = _record(sdata, "tl.label_transcripts", maps)
+    record.points = slide.keys
+    store(sdata, key_added, record, None, {key_added: points})
 
 
 def label_cells(
@@ -140,7 +138,7 @@ def label_cells(
     prefix = f"{key_added}_" if key_added else ""
     if not all(letter.isalnum() or letter in "_-." for letter in prefix):
         raise ValueError(f"{key_added!r} cannot begin a column's name. Use letters, digits, '_', '-' and '.'.")
-    ours = [str(name) for name in table.uns.get(_OUR_COLUMNS, ())]
+    ours = column_records(table)
     wanted = {(prefix + name).lower() for name in (*maps, _SCORE)}
     if theirs := [name for name in table.obs if name.lower() in wanted and name not in ours]:
         raise ValueError(
@@ -162,7 +160,10 @@ def label_cells(
             columns[prefix + _SCORE] = np.where(most > 0, sums / np.maximum(most, 1), np.nan).astype(np.float32)
     outdated = [prefix + "domain"] if "domain" not in maps and prefix + "domain" in ours else []
     table.obs = table.obs.drop(columns=outdated, errors="ignore").assign(**columns)
-    table.uns.update(colors, **{_OUR_COLUMNS: np.array(sorted({*ours, *columns} - {*outdated}))})
+    record = _record(sdata, "tl.label_cells", maps)
+    record.key, record.points, record.fingerprint = table_key, [], fingerprint_of(record.sources, record.contents)
+    ours = {name: one for name, one in ours.items() if name not in outdated} | dict.fromkeys(columns, record)
+    table.uns.update(colors, **{OUR_COLUMNS: {name: to_json(one.to_dict()) for name, one in ours.items()}})
     n_typed = table.obs[prefix + "cell_type"].notna().sum()
     logger.info(f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} cells have a type")
 
@@ -170,6 +171,11 @@ def label_cells(
 def _maps(sdata: SpatialData, labels_key: str, domains_key: str | None) -> dict[str, ClassMap]:
     types, domains = read_class_map(sdata, labels_key), domains_of(sdata, labels_key, domains_key)
     return {"cell_type": types} if domains is None else {"cell_type": types, "domain": domains}
+
+
+def _record(sdata: SpatialData, step: str, maps: dict[str, ClassMap]) -> Record:
+    params = {"labels_key": maps["cell_type"].key, "domains_key": maps["domain"].key if "domain" in maps else None}
+    return replace(derived_record(sdata, step, params, *maps.values()), densities=[])
 
 
 def _label_batch(

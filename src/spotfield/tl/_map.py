@@ -23,10 +23,13 @@ from spotfield._core.vectors.normalization import Normalization
 from spotfield._elements.maps.class_maps import label_dtype, store_class_map
 from spotfield._elements.maps.clusters import Clusters
 from spotfield._elements.maps.fields import Field, fields_of, find_field
+from spotfield._elements.points.slide import holding_tiles
 from spotfield._elements.references.matching import Reference, match_reference
+from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record, results
-from spotfield._elements.store.results import find, lookup, transaction
+from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.results import find
 from spotfield._settings import logger
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
@@ -112,6 +115,7 @@ class _Signatures:
     model: dict[str, Any] = field(default_factory=dict)
 
 
+@holding_tiles()
 def add_maps(
     sdata: SpatialData,
     fields: Mapping[str, Field],
@@ -153,12 +157,15 @@ def add_maps(
             found = _fitted_signatures(reference, slides, first.bandwidth, fit_reference, seed)
         for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
             labels, scores = _classify(tiles, one, found, sharpen)
-            inputs = {one.key: one.fingerprint, **found.inputs}
+            inputs = {one.key: one.record.fingerprint, **found.inputs}
+            contents = {} if reference is None else {"signatures": reference.fingerprint}
             described = {**params, "guided": reference is not None, "bandwidth": one.bandwidth}
             store_class_map(
                 sdata,
                 key,
-                Record(_STEP, described, one.points, inputs, found.model, [one.to_dict()]),
+                Record(
+                    _STEP, described, one.points, inputs, contents=contents, densities=[one.record], model=found.model
+                ),
                 Raster(one.grid, labels),
                 slide.frame,
                 names=found.names,
@@ -167,7 +174,7 @@ def add_maps(
                 var_names=found.genes,
                 obs={"n_pixels": count_labels(labels, len(found.names))[1:]},
                 score=scores,
-                content=reference and reference.fingerprint,
+                content=found.profiles,
             )
 
 
@@ -192,26 +199,26 @@ def _normalized_signatures(
     maxima = find(sdata, maxima_key, "pp.local_maxima")
     if {one.bandwidth for one in fields} != {one.bandwidth for one in fields_of(maxima)}:
         raise ValueError(f"{maxima_key!r} was sampled under another kernel. Run `pp.local_maxima` on this density.")
-    if reference is not None and "normalize" not in maxima.record.stages:
+    if reference is not None and "normalize" not in maxima.stages:
         normalize(sdata, maxima_key=maxima_key, rng=seed)
         maxima = find(sdata, maxima_key, "pp.local_maxima")
     model_genes = list(maxima.table.var_names)
     if reference is None:
         clusters = Clusters.find(sdata, maxima_key)
         frame = clusters.signatures(clusters.groups(), normalized=True)
-        found = _Signatures(list(frame.index), model_genes, frame.to_numpy(), {maxima.key: maxima.record.latest})
+        found = _Signatures(list(frame.index), model_genes, frame.to_numpy(), {maxima.key: maxima.latest})
     else:
         if [model_genes[i] for i in reference.positions if i < len(model_genes)] != reference.genes:
             raise ValueError(
                 f"{maxima_key!r} has other genes than this density. Run `pp.local_maxima` on this density."
             )
-        profiles = reference.normalized(Normalization.from_dict(maxima.record.model["normalization"]))
-        inputs = {maxima.key: maxima.record.stages["normalize"]["fingerprint"]}
+        profiles = reference.normalized(Normalization.from_dict(maxima.model["normalization"]))
+        inputs = {maxima.key: maxima.stages["normalize"]["fingerprint"]}
         found = _Signatures(reference.names, reference.genes, profiles, inputs)
     found.model = {
-        "normalization": maxima.record.model["normalization"],
+        "normalization": maxima.model["normalization"],
         "genes": np.array(model_genes, object),
-        "threshold": maxima.record.params["total_threshold"],
+        "threshold": maxima.params["total_threshold"],
     }
     return found
 
@@ -222,7 +229,7 @@ def _refined_signatures(sdata: SpatialData, clusters: Clusters, seed: int) -> _S
     counts = (means.to_numpy() * np.bincount(members + 1, minlength=len(means) + 1)[1:, None]).astype(np.float32)
     slides, genes = [(one.open(sdata)[1], one.grid) for one in fields], list(means.columns)
     signatures, profiles = refine_signatures(slides, genes, counts, fields[0].bandwidth, seed)
-    inputs = {clusters.result.key: clusters.result.record.latest}
+    inputs = {clusters.result.key: clusters.result.latest}
     return _Signatures(list(means.index), genes, profiles, inputs, signatures._asdict())
 
 
@@ -264,8 +271,8 @@ def remap(sdata: SpatialData, maxima_key: str) -> None:
     maxima = find(sdata, maxima_key, "pp.local_maxima")
     alike: dict[str, tuple[dict, dict]] = {}
     for result in results(sdata):
-        params = result.record.params
-        if result.record.step == _STEP and not params["guided"] and result.current(params["maxima_key"]) == maxima.key:
+        params = result.params
+        if result.step == _STEP and not params["guided"] and params["maxima_key"] == maxima.key:
             options = {name: params[name] for name in ("method", "sharpen", "fit_reference", "rng")}
             alike.setdefault(repr(options), (options, {}))[1][result.key] = find_field(sdata, fields_of(result)[0].key)
     for options, fields in alike.values():

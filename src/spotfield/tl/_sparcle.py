@@ -22,7 +22,6 @@ from spotfield._elements.references.matching import match_reference
 from spotfield._elements.segmentation import given_types
 from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.records import Record, fingerprint_of
 from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
 
@@ -169,8 +168,10 @@ def sparcle(
     release_freed()
 
     names = share(pa.array(segments.names.array, pa.large_string()))
-    held = totals.by_batch()
-    frames = [task(_annotated, batch, names, held=one) for batch, one in zip(slide.batches(None), held, strict=True)]
+    batches = zip(slide.batches(None), totals.by_batch(), tiles.batches, strict=True)
+    frames = [
+        task(_annotated, batch, names, held=held, checksum=read.notes["checksum"]) for batch, held, read in batches
+    ]
     counts = totals.counts()
     table = new_cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
     table.layers["segmented"] = totals.segmented()
@@ -198,13 +199,16 @@ def sparcle(
     params |= {"flavor": flavor, "table_key": table_key, "groupby": groupby, "labels_key": labels_key, "ndim": ndim}
     params |= {"microns_per_unit": slide.units.as_argument, "genes": slide.genes, **options}
     params["max_distance"], params["rng"] = params.pop("reach"), params.pop("seed")
-    record = Record(step, params, slide.keys, segments.inputs | types.inputs, {"share_by_iteration": shares})
+    record = segments.record(step, params)
+    record.model["share_by_iteration"] = shares
+    types.enter(record)
+    if reference is not None:
+        record.contents["signatures"] = reference.fingerprint
     elements = {
         shapes_key: cell_shapes(hulls, table, slide.frame),
         transcripts_key: slide.extended(frames, _ADDED),
     }
-    content = [tiles.fingerprint, fingerprint_of(counts.indptr, assigned)]
-    store(sdata, key_added, record, annotating(table, shapes_key, "cell_id"), elements, content=content)
+    store(sdata, key_added, record, annotating(table, shapes_key, "cell_id"), elements, content=assigned)
     logger.info(f"{step}: {shares[-1]:.0%} of the molecules have a cell; {shares[0]:.0%} were segmented")
 
 
@@ -236,7 +240,9 @@ def _clusters(types: given_types.GivenTypes) -> pd.Categorical:
     return pd.Categorical(names[types.codes], categories=pd.unique(names)).remove_unused_categories()
 
 
-def _annotated(batch: Batch, names: pa.Array, *, held: Any) -> pd.DataFrame:
+def _annotated(batch: Batch, names: pa.Array, *, held: Any, checksum: int) -> pd.DataFrame:
+    if batch.checksum() != checksum:
+        raise ValueError(f"The rows of {batch.key!r} have changed since they were reassigned. Run `tl.sparcle` again.")
     cell, stored = (np.asarray(values) for values in unspool(held, mapped=False))
     status = np.where(cell >= 0, stored != SEGMENTED, np.where(batch.used, np.int8(2), np.int8(3)))
     probability = np.minimum(stored / np.float32(SEGMENTED - 1), 1)

@@ -13,10 +13,10 @@ from spotfield._core.field.lazy_field import field_bytes
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive, listed
 from spotfield._elements.points.slide import Slide, holding_tiles
+from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.results import transaction
 from spotfield._settings import logger
-from spotfield.pp._field import add_field, add_vector_field
+from spotfield.pp._field import add_field, add_vector_field, claim_density
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
 from spotfield.tl._cluster import cluster
@@ -30,7 +30,6 @@ _LARGEST_FIELD_ADDED = 4e9
 # A gene is off a sample's panel if it has no molecule there and the other samples promise this many.
 _SURELY_SEEN = 20
 _MAKERS = {
-    "density": "pp.density",
     **dict.fromkeys(("cell_types", "cell_types_score", "cell_types_table"), "tl.map_cell_types"),
     **dict.fromkeys(("domains", "domains_table"), "tl.domains"),
 }
@@ -81,7 +80,7 @@ def ssam(
     mask_key
         Shapes or labels outside which no maxima are sampled.
     resolution
-        Cluster with Louvain at this resolution, in scanpy's convention.
+        De novo, cluster with Louvain at this resolution, in scanpy's convention.
     sharpen
         As in :func:`~spotfield.tl.map_cell_types`.
     radius, step, n_domains
@@ -114,6 +113,7 @@ def ssam(
     options: dict[str, Any] = {"ndim": ndim, "microns_per_unit": microns_per_unit, "genes": genes}
     slides = {name: Slide(sdata, key, **options) for name, key in parts.items()}
     for name, slide in slides.items():
+        claim_density(sdata, f"{name}density", slide)
         for output, maker in _MAKERS.items():
             claim(sdata, [name + output], maker, slide.keys)
 
@@ -135,7 +135,7 @@ def ssam(
                 if field.vector_field is not None:  # an earlier, smaller one, which `write` would compute
                     del sdata[field.vector_field]
             elif field.vector_field is None:
-                fields[name] = add_vector_field(sdata, field, f"{name}vector_field")
+                fields[name] = add_vector_field(sdata, field, slide, f"{name}vector_field")
 
         maxima_key = f"{prefix}maxima"
         add_maxima(

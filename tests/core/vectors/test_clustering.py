@@ -10,6 +10,10 @@ from spotfield._core.vectors.clustering import cluster_vectors, diverse_sample, 
 from spotfield._core.vectors.neighbors import embed, shared_neighbor_graph
 
 
+def labels_of(vectors, **options):
+    return cluster_vectors(vectors, **options)[0]
+
+
 def blobs(sizes, n_genes=20, noise=0.3, seed=0):
     rng = np.random.default_rng(seed)
     truth = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
@@ -29,27 +33,27 @@ def test_graph_is_the_pruned_jaccard_similarity_of_neighbourhoods(metric):
 @pytest.mark.parametrize("n_genes", [20, 200])
 def test_finds_types_and_numbers_them_by_size(method, n_genes):
     vectors, truth = blobs([120, 80, 50, 30], n_genes)
-    assert np.mean(cluster_vectors(vectors, method=method, resolution=0.5) == truth) > 0.98
+    assert np.mean(labels_of(vectors, method=method, resolution=0.5) == truth) > 0.98
 
 
 def test_optics_and_dbscan_with_a_given_radius():
     vectors, truth = blobs([60, 40, 30])
-    assert np.mean(cluster_vectors(vectors, method="optics") == truth) > 0.9
-    assert np.mean(cluster_vectors(vectors, method="dbscan", eps=0.2) == truth) > 0.98
-    assert (cluster_vectors(vectors, method="dbscan", eps=1e-4) == -1).all()
+    assert np.mean(labels_of(vectors, method="optics") == truth) > 0.9
+    assert np.mean(labels_of(vectors, method="dbscan", eps=0.2) == truth) > 0.98
+    assert (labels_of(vectors, method="dbscan", eps=1e-4) == -1).all()
 
 
 def test_subclustering_finds_a_type_that_louvain_hides():
     vectors, truth = blobs([300, 12])
     options = {"resolution": 0.05, "n_neighbors": 40}
-    assert cluster_vectors(vectors, **options).max() == 0
-    np.testing.assert_array_equal(cluster_vectors(vectors, subcluster=True, **options), truth)
+    assert labels_of(vectors, **options).max() == 0
+    np.testing.assert_array_equal(labels_of(vectors, subcluster=True, **options), truth)
 
 
 def test_merging_undoes_overclustering():
     vectors, truth = blobs([200, 150, 100])
-    assert cluster_vectors(vectors, resolution=4).max() > 5
-    assert adjusted_rand_score(cluster_vectors(vectors, resolution=4, merge_above=0.8), truth) > 0.97
+    assert labels_of(vectors, resolution=4).max() > 5
+    assert adjusted_rand_score(labels_of(vectors, resolution=4, merge_above=0.8), truth) > 0.97
     assert merge_correlated(vectors, np.where(truth == 2, -1, truth), -1).tolist() == (-1 * (truth == 2)).tolist()
 
 
@@ -58,7 +62,7 @@ def test_a_bounded_sample_keeps_a_rare_type():
     sample = diverse_sample(vectors, 1000, np.random.default_rng(0))
     assert len(set(sample)) == 1000
     assert (truth[sample] == 2).sum() >= 8  # a uniform sample would hold three
-    labels = cluster_vectors(vectors, max_vectors=2000, resolution=0.3, n_neighbors=10)
+    labels = labels_of(vectors, max_vectors=2000, resolution=0.3, n_neighbors=10)
     np.testing.assert_array_equal(labels, truth)
 
 
@@ -67,9 +71,9 @@ def test_same_labels_for_any_thread_count_and_igraph_is_left_as_found():
 
     vectors, _ = blobs([200, 200], 120, noise=4)
     with threadpool_limits(1):
-        serial = cluster_vectors(vectors, rng=3)
+        serial = labels_of(vectors, rng=3)
     with threadpool_limits(2):
-        np.testing.assert_array_equal(cluster_vectors(vectors, rng=3), serial)
+        np.testing.assert_array_equal(labels_of(vectors, rng=3), serial)
     graphs = []
     for _ in range(2):
         random.seed(0)
@@ -93,12 +97,6 @@ def test_outliers_are_far_from_the_medoid():
 @pytest.mark.parametrize("shape", [(0, 5), (1, 5), (2, 60), (40, 1), (40, 2)])
 def test_tiny_and_repetitive_input(method, shape):
     vectors = np.random.default_rng(0).integers(0, 2, shape).astype(float)
-    labels = cluster_vectors(vectors, method=method, subcluster=True, merge_above=0.9)
+    labels = labels_of(vectors, method=method, subcluster=True, merge_above=0.9)
     assert labels.shape == shape[:1]
     assert (np.diff(np.bincount(labels[labels >= 0])) <= 0).all()
-
-
-@pytest.mark.parametrize("option", [{"method": "kmeans"}, {"resolution": 0}, {"n_neighbors": 1}, {"merge_above": 80}])
-def test_bad_options_are_named(option):
-    with pytest.raises(ValueError, match=next(iter(option))):
-        cluster_vectors(np.eye(4), **option)

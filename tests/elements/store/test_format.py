@@ -1,4 +1,4 @@
-"""A store in format 1 must always open. Running this file on the oldest supported stack writes it anew."""
+"""A store of each released format must always open. Running this file writes the archive of today's format."""
 
 import shutil
 import tempfile
@@ -13,7 +13,7 @@ from objects import WINDOWS, dense, elements, refused
 
 import spotfield as sf
 
-ARCHIVE = Path(__file__).parents[2] / "data" / "format_1.tar.gz"
+DATA = Path(__file__).parents[2] / "data"
 STEPS = {
     "maxima_table": "pp.local_maxima",
     "cell_types_table": "tl.map_cell_types",
@@ -50,24 +50,28 @@ def write_archive():
     sf.tl.sparcle(sdata, extra_cells_key="found_cells", labels_key="cell_types")
     sf.tl.label_cells(sdata, table_key="sparcle_table")
     with tempfile.TemporaryDirectory() as folder:
-        sdata.write(Path(folder) / "slide.zarr")
-        shutil.make_archive(ARCHIVE.with_name("format_1"), "gztar", folder)
+        sf.io.save(sdata, Path(folder) / "slide.zarr")
+        shutil.make_archive(DATA / f"format_{sdata.attrs['spotfield']['format_version']}", "gztar", folder)
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("format")
-    shutil.unpack_archive(ARCHIVE, folder, filter="data")
-    return folder / "slide.zarr"
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
 
 
-def test_it_opens_whole(store):
+@pytest.fixture
+def store(tmp_path, version):
+    shutil.unpack_archive(DATA / f"format_{version}.tar.gz", tmp_path, filter="data")
+    return tmp_path / "slide.zarr"
+
+
+def test_it_opens_whole(store, version):
     sdata = sd.read_zarr(store)
     assert set(elements(sdata)) == {*STEPS, *OTHERS}
-    assert sdata.attrs["spotfield"]["format_version"] == 1
+    assert sdata.attrs["spotfield"]["format_version"] == version
     for name, step in STEPS.items():
         record = sdata[name].uns["spotfield"]
-        assert (record["format_version"], record["step"]) == (1, step)
+        assert (record["format_version"], record["step"]) == (version, step)
     assert sdata["sparcle_transcripts"].compute()["sparcle_cell"].count() == sdata["sparcle_table"].X.sum()
     assert float(sdata["density"].sum()) == pytest.approx(len(sdata["transcripts"]), rel=0.01)
     assert list(sf.get.domain_composition(sdata).index) == ["Top", "2"]
@@ -76,7 +80,7 @@ def test_it_opens_whole(store):
         plot(sdata)
     plt.close("all")
 
-    sdata["domains_table"].uns["spotfield"]["format_version"] = 2
+    sdata["domains_table"].uns["spotfield"]["format_version"] = 3
     with refused(sdata, "Upgrade spotfield"):
         sf.tl.curate_domains(sdata)
 
@@ -103,6 +107,39 @@ def test_steps_continue_from_it(store):
     sf.pp.count_transcripts(sdata)
     for name, values in stored.items():
         np.testing.assert_allclose(dense(sdata[name].X), values, atol=1e-4)
+
+
+def test_it_is_saved_in_todays_format_and_still_knows_what_it_made(store):
+    sdata = sd.read_zarr(store)
+    sf.tl.domains(sdata, **WINDOWS)
+    with refused(sdata, "already has 'cell_type'"):
+        sf.tl.label_cells(sdata, table_key="maxima_table")
+    sf.tl.label_cells(sdata, table_key="sparcle_table")
+    sf.io.save(sdata)
+    sdata = sd.read_zarr(store)
+    assert set(elements(sdata)) == {*STEPS, *OTHERS}
+    assert sdata.attrs["spotfield"]["format_version"] == 2
+    assert sf.metrics.reassignment_report(sdata).loc["sparcle", "share_assigned"] > 0.5
+    sf.tl.map_cell_types(sdata)
+
+    frame = sdata["transcripts"].compute()
+    moved = sd.models.PointsModel.parse(frame.assign(gene=frame.gene.array[::-1]))
+    original, sdata["transcripts"] = sdata["transcripts"], moved
+    with refused(sdata, "have changed"):
+        sf.pp.local_maxima(sdata)
+    sdata["transcripts"] = original
+    sf.tl.ssam(sdata, bandwidth=3, **WINDOWS)
+    sf.tl.label_transcripts(sdata)
+
+
+def test_a_density_without_its_record_can_be_made_again(store):
+    sdata = sd.read_zarr(store, selection=("points", "images"))
+    sdata.attrs = {}
+    with refused(sdata, "Run `pp.density` again"):
+        sf.pp.local_maxima(sdata)
+    sf.pp.vector_field(sdata, microns_per_unit=1 / 8)
+    sf.pp.local_maxima(sdata)
+    assert sdata["maxima_table"].n_obs > 10
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def test_write_keeps_everything_and_each_step_runs_again_alike(in_memory, tmp_pa
     assert_same(run(reopened, STEPS[::-1][1:4] + STEPS), in_memory)
 
 
-@pytest.mark.parametrize(("n_steps", "with_attrs"), [(1, False), (3, True), (5, False)])
+@pytest.mark.parametrize(("n_steps", "with_attrs"), [(1, True), (2, False), (5, False)])
 def test_steps_continue_after_write_element(in_memory, tmp_path, n_steps, with_attrs):
     sdata = with_nuclei()
     sdata.write(tmp_path / "slide.zarr")
@@ -67,6 +67,11 @@ def test_attrs_older_than_the_elements_do_not_mislead():
     older = sdata.attrs
     for one in (sdata, expected):
         sf.pp.density(one, bandwidth=3)
+    newer, sdata.attrs = sdata.attrs, older
+    with refused(sdata, "Run `pp.density` again"):
+        sf.pp.local_maxima(sdata)
+    sdata.attrs = newer
+    sf.pp.local_maxima(sdata)
     sdata.attrs = older
     assert_same(run(sdata, STEPS[1:5]), run(expected, STEPS[1:5]), ["maxima", "cell_types"])
 

@@ -19,6 +19,7 @@ SHARD_MICRONS, _SHARD_BITS = 512, 21
 BIN_MICRONS, _BIN_BITS = 16, 16
 BINS_PER_SIDE = SHARD_MICRONS // BIN_MICRONS
 MAX_EXTENT, MAX_THICKNESS = 200_000.0, 2_000.0
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 ShardKey = tuple[int, int]  # row, column
 Box = tuple[float, float, float, float]  # min x, min y, max x, max y
@@ -92,14 +93,22 @@ def split_by_shard(coords: np.ndarray, used: np.ndarray, columns: Columns) -> tu
 
 
 @kernel
-def _bin_keys(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, int]:
-    keys = np.empty(len(ticks), np.int32)
-    checksum = 0
+def _bins_and_hashes(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    bins, hashes = np.empty(len(ticks), np.int32), np.empty(len(ticks), np.uint64)
     for row in range(len(ticks)):
         x, y = np.int64(ticks[row, 0]), np.int64(ticks[row, 1])
-        keys[row] = (y >> _BIN_BITS) * BINS_PER_SIDE + (x >> _BIN_BITS)
-        checksum += (x * 8191 + y * 127 + ticks[row, ticks.shape[1] - 1]) * (2 * genes[row] + 1)
-    return keys, checksum
+        bins[row] = (y >> _BIN_BITS) * BINS_PER_SIDE + (x >> _BIN_BITS)
+        state = np.uint64((np.int64(genes[row]) << _SHARD_BITS | y) << _SHARD_BITS | x)
+        state = (state ^ state >> np.uint64(29)) * _MIXER + np.uint64(ticks[row, ticks.shape[1] - 1])
+        state = (state ^ state >> np.uint64(32)) * _MIXER
+        hashes[row] = state ^ state >> np.uint64(31)
+    return bins, hashes
+
+
+def _checksums(hashes: np.ndarray, columns: Columns) -> list[int]:
+    """Sums that change with any molecule's place, gene or other values, and not with the order of the rows."""
+    values = [column for name, column in sorted(columns.items()) if name not in ("ticks", "gene", "row")]
+    return [int(hashes.sum()), *(int((hashes * one.view(f"u{one.itemsize}")).sum()) for one in values)]
 
 
 @kernel
@@ -133,7 +142,8 @@ class Shard:
 
     def __init__(self, key: ShardKey, columns: Columns) -> None:
         self.corner = float(key[1] * SHARD_MICRONS), float(key[0] * SHARD_MICRONS)
-        bins, self.checksum = _bin_keys(columns["ticks"], columns["gene"])
+        bins, hashes = _bins_and_hashes(columns["ticks"], columns["gene"])
+        self.checksums = _checksums(hashes, columns)
         order, self.starts = counting_order(bins, BINS_PER_SIDE**2)
         self.columns = {name: column.take(order, axis=0, mode="clip") for name, column in columns.items()}
 

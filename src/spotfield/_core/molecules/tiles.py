@@ -88,7 +88,7 @@ def _merge(*pieces: Any, key: ShardKey, recodings: list, offsets: list[int], spo
     per_bin = rows_per_bin
     if "count" in shard.columns:
         per_bin = np.bincount(np.repeat(np.arange(len(per_bin)), per_bin), shard.columns["count"], len(per_bin))
-    summary = shard.bounds(), shard.checksum, per_bin.reshape(BINS_PER_SIDE, -1).astype(np.float32)
+    summary = shard.bounds(), shard.checksums, per_bin.reshape(BINS_PER_SIDE, -1).astype(np.float32)
     return spool.put(shard, _nbytes(shard.columns)), summary
 
 
@@ -118,7 +118,7 @@ class Tiles:
     bin_counts: dict[ShardKey, np.ndarray]  # molecules in each bin of each shard
     n_strays: int
     batches: list[BatchSummary]
-    fingerprint: str
+    fingerprint: str  # of the molecules and the columns that they carry
     _shards: dict[ShardKey, Delayed] = field(repr=False)
     _lasting: dict[ShardKey, Delayed] = field(repr=False)
 
@@ -262,9 +262,7 @@ def tile_rows(
         bin_counts=dict(zip(keys, bin_counts, strict=True)),
         n_strays=sum(sizes[key] for key in strays),
         batches=summaries,
-        fingerprint=hashlib.sha1(repr((list(genes), keys, checksums)).encode() + gene_totals.tobytes()).hexdigest()[
-            :16
-        ],
+        fingerprint=hashlib.sha1(repr((list(genes), keys, checksums)).encode()).hexdigest()[:16],
         _shards=dict(zip(keys, shards, strict=True)),
         _lasting=dict(zip(keys, lasting, strict=True)),
     )

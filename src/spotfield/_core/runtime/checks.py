@@ -14,6 +14,13 @@ def check_positive(**values: Any) -> None:
             raise ValueError(f"`{name}` must be a number above 0, not {value!r}.")
 
 
+def check_correlation(**values: Any) -> None:
+    """Each value is None or a number from -1 to 1."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Real) and -1 <= float(value) <= 1):
+            raise ValueError(f"`{name}` is a correlation and must lie between -1 and 1, not {value!r}.")
+
+
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     """The value is one of the choices."""
     if value not in choices:

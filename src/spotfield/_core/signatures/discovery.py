@@ -96,8 +96,8 @@ def _split(vectors: sparse.csr_matrix, labels: np.ndarray, rng: np.random.Genera
 
 def discover_types(
     vectors: sparse.csr_matrix, sample: Callable[[np.ndarray], Patches], min_bits: float, rng: np.random.Generator
-) -> Signatures:
-    """Signatures, from vectors on the scale of counts.
+) -> tuple[Signatures, float]:
+    """Signatures from vectors on the scale of counts, and `min_bits` as it was raised where cells of a type vary.
 
     `sample` gives patches that include the places of the vectors whose positions it is given.
     """
@@ -124,4 +124,4 @@ def discover_types(
         ratios = again if gained >= 0 else ratios
         if gained <= 0 or len(ratios) > _MOST_CLUSTERS // 2:
             break
-    return Signatures(ratios, learner.weights)
+    return Signatures(ratios, learner.weights), min_bits

@@ -1,6 +1,6 @@
 """Clusters of normalised expression vectors, by the methods of the SSAM paper."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -49,17 +49,16 @@ def cluster_vectors(
     n_components: int = 50,
     max_vectors: int = 10_000,
     rng: int | np.random.Generator = 0,
-) -> np.ndarray:
-    """Label rows 0, 1, ... from the largest cluster down, and -1 for noise.
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Label rows 0, 1, ... from the largest cluster down, and -1 for noise. Also gives the graph's options as used.
 
     ``resolution`` and ``n_neighbors`` belong to Louvain and Leiden; ``min_samples`` to the density methods and
     ``subcluster``. ``eps`` is their radius (one minus the correlation, under that metric), chosen from the data
     if None. Clusters whose centroids correlate above ``merge_above`` are merged. Of more than ``max_vectors`` rows
     a sample is clustered, and each other row joins the nearest centroid.
     """
-    _check_options(method, resolution, n_neighbors, merge_above, eps, min_samples)
     if not len(normalized):
-        return np.empty(0, np.int32)
+        return np.empty(0, np.int32), {}
     rng = np.random.default_rng(rng)
     radius = np.sqrt(2 * eps) if eps is not None and metric == "correlation" else eps
     points = embed(normalized, metric=metric, n_components=n_components, rng=rng)
@@ -67,14 +66,16 @@ def cluster_vectors(
     sample = points[chosen]
     if method in ("louvain", "leiden"):
         # Neighbourhoods that span most of a small data set would join everything.
-        graph = shared_neighbor_graph(sample, min(n_neighbors, max(3, len(sample) // 3)))
+        n_neighbors = min(n_neighbors, max(3, len(sample) // 3))
+        graph = shared_neighbor_graph(sample, n_neighbors)
         found = communities(graph, method=method, resolution=resolution, rng=rng)
         # On a few vectors a high resolution leaves nothing but clusters too small to keep.
         while resolution > 1 and np.mean(np.bincount(found)[found] < min_cluster_size) > 0.5:
             resolution /= 2
             found = communities(graph, method=method, resolution=resolution, rng=rng)
+        used = {"resolution": resolution, "n_neighbors": n_neighbors}
     else:
-        found = _density_clusters(sample, method, radius, min_samples)
+        found, used = _density_clusters(sample, method, radius, min_samples), {}
     if subcluster:
         found = _subcluster(sample, number_by_size(found), radius, min_samples)
     found = number_by_size(found, min_cluster_size)
@@ -83,27 +84,12 @@ def cluster_vectors(
     labels[chosen] = found
     if merge_above is not None:
         labels = merge_correlated(normalized, labels, merge_above)
-    return number_by_size(labels)
+    return number_by_size(labels), used
 
 
 def phenograph(vectors: np.ndarray, *, n_neighbors: int = 30, rng: int | np.random.Generator = 0) -> np.ndarray:
     """Louvain on the Euclidean shared-neighbour graph, in the manner of Phenograph. No row is noise."""
-    return cluster_vectors(vectors, metric="euclidean", n_neighbors=max(2, n_neighbors), min_cluster_size=1, rng=rng)
-
-
-def _check_options(
-    method: str, resolution: float, n_neighbors: int, merge_above: float | None, eps: float | None, min_samples: int
-) -> None:
-    if method not in get_args(Method):
-        raise ValueError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}.")
-    if not 0 < resolution < np.inf:
-        raise ValueError(f"resolution must be a positive number, not {resolution}.")
-    if n_neighbors < 2 or min_samples < 2:
-        raise ValueError(f"n_neighbors and min_samples must be at least 2, not {n_neighbors} and {min_samples}.")
-    if merge_above is not None and not -1 <= merge_above <= 1:
-        raise ValueError(f"merge_above is a correlation and must lie between -1 and 1, not {merge_above}.")
-    if eps is not None and not eps > 0:
-        raise ValueError(f"eps must be positive, not {eps}.")
+    return cluster_vectors(vectors, metric="euclidean", n_neighbors=max(2, n_neighbors), min_cluster_size=1, rng=rng)[0]
 
 
 def merge_correlated(normalized: np.ndarray, labels: np.ndarray, threshold: float) -> np.ndarray:

@@ -15,10 +15,13 @@ from spotfield._core.geometry.grid import Grid, Raster
 from spotfield._core.runtime.checks import check_positive, listed
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.maps.fields import fields_of
-from spotfield._elements.maps.rasters import as_image, as_labels, computed, finest
-from spotfield._elements.points.frame import Frame, matrices, shared_system
-from spotfield._elements.store.records import Record, Result, results
-from spotfield._elements.store.results import annotating, check_fresh, lookup, store
+from spotfield._elements.store.frame import Frame, matrices, shared_system
+from spotfield._elements.store.freshness import check_fresh
+from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.rasters import as_image, as_labels, computed, finest
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.results import annotating, store
+from spotfield._elements.store.versions import check_readable
 
 _STEPS = {"cell_type": "tl.map_cell_types", "domain": "tl.domains"}
 
@@ -32,11 +35,16 @@ def stored_colors(table: AnnData, column: str) -> dict[str, str]:
     return dict(zip(map(str, categories), map(str, colors), strict=True)) if len(colors) == len(categories) else {}
 
 
+def our_tables(sdata: SpatialData) -> list[AnnData]:
+    """The tables of all results."""
+    return [record.table for record in results(sdata) if record.table is not None]
+
+
 def colors_for(sdata: SpatialData, names: Sequence[str], column: str = "cell_type") -> list[str]:
     """A colour for each name: the one that it has in another result of ours, else a new one."""
     colors: dict[str, str] = {}
-    for result in results(sdata):
-        for name, color in stored_colors(result.table, column).items():
+    for table in our_tables(sdata):
+        for name, color in stored_colors(table, column).items():
             if name in names and name not in colors and color not in colors.values():
                 colors[name] = color
     new = [name for name in names if name not in colors]
@@ -64,7 +72,7 @@ def store_class_map(
     obs: Mapping[str, Any] | None = None,
     score: np.ndarray | None = None,
     content: Any = None,
-) -> Result:
+) -> Record:
     """Add labels `key`, whose value i + 1 is ``names[i]``, their table and, if given, the image ``{key}_score``."""
     rows = {"label": np.arange(1, len(names) + 1, dtype=np.int32), column: pd.Categorical(names, categories=names)}
     table = AnnData(
@@ -92,7 +100,7 @@ class ClassMap:
     names: dict[int, str]  # by label, in the table's order
     colors: dict[str, str]  # by name
     score: DataArray | None  # lazy, (z,) y, x
-    result: Result | None  # None for a user's own map
+    result: Record | None  # None for a user's own map
 
     def raster(self) -> Raster:
         return Raster(self.grid, computed(self.array.data))
@@ -130,12 +138,12 @@ def _is_crop(to_microns: np.ndarray, shape: tuple[int, ...], whole: Grid) -> boo
     return bool(inside) and np.allclose(to_whole[:ndim, :ndim], np.eye(ndim), atol=1e-6)
 
 
-def _on_its_points(sdata: SpatialData, key: str, result: Result, *, follow: bool) -> tuple[Grid, Frame]:
+def _on_its_points(sdata: SpatialData, key: str, result: Record, *, follow: bool) -> tuple[Grid, Frame]:
     """A map's place. With `follow`, points that have had new transformations since take an untouched map along."""
     field = next((one for one in fields_of(result) if one.points == result.points), None)
     of_points = field.frame_now(sdata) if field else None
-    grid, frame = placed(sdata.labels[key], key, result.record.geometry, of_points)
-    untouched = frame.resembles(Frame.from_dict(result.record.geometry["frame"]), grid.ndim)
+    grid, frame = placed(sdata.labels[key], key, result.geometry, of_points)
+    untouched = frame.resembles(Frame.from_dict(result.geometry["frame"]), grid.ndim)
     if follow and field and of_points and untouched and not frame.resembles(of_points, grid.ndim):
         # New coordinates, as `spatialdata.transform` gives, leave the molecules where they were.
         with suppress(ValueError):
@@ -174,15 +182,19 @@ def read_class_map(
             f"The object has no labels {key!r} with a table that has the columns 'label' and {column!r}. "
             f"Run `{_STEPS[column]}` first" + (f", or name one of {listed(others)}." if others else ".")
         )
+    check_readable(sdata, key)
     element, result, score = sdata.labels[key], lookup(sdata, key), None
-    if result is None or not result.record.geometry:
+    if result is None or key not in result.elements:
         result, grid = None, _foreign_grid(element, pixel_size)
         frame = Frame.of(element, grid.matrix)
     else:
         check_fresh(sdata, result, strict=strict)
         grid, frame = _on_its_points(sdata, key, result, follow=strict)
-        if (score_key := result.current(f"{result.record.key}_score")) in sdata.images:
-            score = finest(sdata.images[score_key])[0]
+        if pixel_size not in (None, grid.pixel_size):
+            raise ValueError(
+                f"`pixel_size` is for your own maps; a pixel of {key!r} is {grid.pixel_size:g} µm. Leave it out."
+            )
+        score = next((finest(sdata.images[name])[0] for name in result.elements if name in sdata.images), None)
     names = dict(zip(table.obs["label"].astype(int).tolist(), map(str, table.obs[column]), strict=True))
     distinct = list(dict.fromkeys(names.values()))
     colors = stored_colors(table, column) or dict(zip(distinct, colors_for(sdata, distinct, column), strict=True))

@@ -1,6 +1,7 @@
 """A class map's pixels, numbered by name whatever labels its table uses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -8,10 +9,12 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Raster
 from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
-from spotfield._elements.maps.rasters import computed
-from spotfield._elements.points.frame import shared_system
-from spotfield._elements.store.records import results
-from spotfield._elements.store.results import lookup
+from spotfield._elements.store.fingerprints import fingerprint_of
+from spotfield._elements.store.frame import shared_system
+from spotfield._elements.store.freshness import sources_of
+from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.rasters import computed
+from spotfield._elements.store.record import Record
 
 _LONGEST_LOOKUP = 2**22
 # Converting takes eight bytes a pixel, and a user's map may be one chunk.
@@ -56,7 +59,7 @@ def spacing(class_map: ClassMap) -> tuple[float, ...]:
     """µm from one pixel to the next along (z,) y, x. A user's map may have planes farther apart than its pixels."""
     grid, to_systems = class_map.grid, class_map.frame.to_systems
     if class_map.result is not None:
-        return tuple(class_map.result.record.model.get("spacing", (grid.pixel_size,) * grid.ndim))
+        return tuple(class_map.result.model.get("spacing", (grid.pixel_size,) * grid.ndim))
     matrix = to_systems[shared_system(to_systems) or ""]
     stretch = np.linalg.norm(matrix[:3, : grid.ndim], axis=0) / np.sqrt(abs(np.linalg.det(matrix[:2, :2])))
     return tuple((grid.pixel_size * stretch[::-1]).tolist())
@@ -64,14 +67,24 @@ def spacing(class_map: ClassMap) -> tuple[float, ...]:
 
 def provenance(*class_maps: ClassMap) -> dict[str, str]:
     """The `inputs` of a record that was made from these maps."""
-    return {one.key: one.result.record.fingerprint for one in class_maps if one.result is not None}
+    return {one.key: one.result.fingerprint for one in class_maps if one.result is not None}
+
+
+def derived_record(sdata: SpatialData, step: str, params: dict[str, Any], *class_maps: ClassMap) -> Record:
+    """The record of a step that read these maps and whose result lies on the first."""
+    first = class_maps[0].result
+    record = Record(step, params, first.points if first else [], provenance(*class_maps))
+    record.sources = sources_of(sdata, [one.key for one in class_maps])
+    record.contents["classes"] = fingerprint_of([list(one.names.items()) for one in class_maps])
+    record.densities = first.densities if first else []
+    return record
 
 
 def domains_of(sdata: SpatialData, labels_key: str, domains_key: str | None) -> ClassMap | None:
     """The domains that a user named; else those found on this map, or this slide's ``domains``; else none."""
     if domains_key is None:
-        found = [one for one in results(sdata) if one.record.step == "tl.domains" and one.key in sdata.labels]
-        own = [one.key for one in found if one.current(one.record.params["labels_key"]) == labels_key]
+        found = [one for one in results(sdata) if one.step == "tl.domains" and one.key in sdata.labels]
+        own = [one.key for one in found if one.params["labels_key"] == labels_key]
         source = lookup(sdata, labels_key)
         usual = [one.key for one in found if one.key == "domains" and one.points == (source.points if source else [])]
         domains_key = next(iter(sorted(own, key=lambda key: key != "domains") or usual), None)

@@ -14,10 +14,12 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_choice, listed
 from spotfield._core.vectors.groups import centroids, correlations
-from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
+from spotfield._elements.maps.class_maps import colors_for, our_tables, read_class_map, stored_colors
 from spotfield._elements.maps.colors import distinct_colors
-from spotfield._elements.store.records import Result, results
-from spotfield._elements.store.results import find, lookup, transaction
+from spotfield._elements.store.changes import transaction
+from spotfield._elements.store.lookup import lookup
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.results import find
 
 GroupBy = Literal["cell_type", "cluster"]
 
@@ -42,15 +44,12 @@ def as_groups(names: Any) -> pd.Categorical:
     return groups.reorder_categories(natsorted(groups.categories))
 
 
-def find_maxima(sdata: SpatialData, maxima_key: str, *, strict: bool = True) -> Result:
+def find_maxima(sdata: SpatialData, maxima_key: str, *, strict: bool = True) -> Record:
     """The table of some maxima, also by the name of one sample's circles."""
-    for result in results(sdata):
-        if result.record.step == "pp.local_maxima" and maxima_key in map(result.current, result.record.elements):
-            maxima_key = result.table_key
     return find(sdata, maxima_key, "pp.local_maxima", strict=strict)
 
 
-def sample_of(sdata: SpatialData, maxima_key: str) -> tuple[Result, np.ndarray]:
+def sample_of(sdata: SpatialData, maxima_key: str) -> tuple[Record, np.ndarray]:
     """The table of some maxima, and which of its rows lie on the one sample that the key means."""
     result = find_maxima(sdata, maxima_key, strict=False)
     regions = result.table.obs["region"]
@@ -65,7 +64,7 @@ def map_profiles(sdata: SpatialData, maxima_key: str, labels_key: str | None) ->
     """Types by genes of the map that a user named, or of the usual one if it was made without clusters."""
     if labels_key is None:
         maxima = lookup(sdata, maxima_key)
-        clustered = maxima is not None and "cluster" in maxima.record.stages
+        clustered = maxima is not None and "cluster" in maxima.stages
         if clustered or maxima_key != "maxima" or "cell_types" not in sdata.labels:
             return None
     table = read_class_map(sdata, labels_key or "cell_types", strict=False).table
@@ -79,15 +78,15 @@ class Clusters:
     """A table of maxima that has been clustered."""
 
     sdata: SpatialData
-    result: Result
+    result: Record
 
     @classmethod
     def find(cls, sdata: SpatialData, maxima_key: str, *, strict: bool = True) -> "Clusters":
         return cls.of(sdata, find_maxima(sdata, maxima_key, strict=strict))
 
     @classmethod
-    def of(cls, sdata: SpatialData, result: Result) -> "Clusters":
-        if "cluster" not in result.record.stages or not {"cluster", "cell_type"} <= set(result.table.obs):
+    def of(cls, sdata: SpatialData, result: Record) -> "Clusters":
+        if "cluster" not in result.stages or not {"cluster", "cell_type"} <= set(result.table.obs):
             raise ValueError(f"{result.key!r} has no clusters. Run `tl.cluster` first.")
         return cls(sdata, result)
 
@@ -106,12 +105,12 @@ class Clusters:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The curation steps since the clusters were found."""
-        return self.result.record.stages.get("curate", {}).get("params", {}).get("history", [])
+        return self.result.stages.get("curate", {}).get("params", {}).get("history", [])
 
     @property
     def reference(self) -> Mapping[str, Any] | None:
         """The names, genes and normalised profiles of the reference that `tl.annotate` last used."""
-        return self.result.record.model.get("reference")
+        return self.result.model.get("reference")
 
     def groups(self, groupby: str = "cell_type") -> pd.Categorical:
         check_choice("groupby", groupby, ("cell_type", "cluster"))
@@ -125,7 +124,7 @@ class Clusters:
     def signatures(self, groups: pd.Categorical, *, normalized: bool) -> pd.DataFrame:
         """The mean vector of each group: normalised, or on the scale of counts."""
         means = centroids(self.normalized if normalized else self.table.X, self.members(groups), len(groups.categories))
-        scale = 1 if normalized else self.result.record.params["count_scale"]
+        scale = 1 if normalized else self.result.params["count_scale"]
         return pd.DataFrame(means * scale, groups.categories, self.table.var_names)
 
     def colors(self, groupby: str = "cell_type") -> dict[str, str]:
@@ -161,8 +160,8 @@ class Clusters:
     def _inherited_colors(self, cell_types: pd.Categorical) -> list[str]:
         """A name keeps the colour that it has anywhere; a new one takes that of the type that it mostly replaces."""
         known = stored_colors(self.table, "cluster")
-        for result in [*results(self.sdata), self.result]:
-            known |= stored_colors(result.table, "cell_type")
+        for table in [*our_tables(self.sdata), self.table]:
+            known |= stored_colors(table, "cell_type")
         names = list(cell_types.categories)
         overlap = pd.DataFrame({"new": cell_types, "old": self.groups()}).value_counts()
         colors: dict[str, str] = {}

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.geometry.grid import Grid, Raster
-from spotfield._elements.maps.class_maps import ClassMap, store_class_map
-from spotfield._elements.maps.class_pixels import spacing
-from spotfield._elements.maps.rasters import computed
-from spotfield._elements.store.records import Record, to_json
+from spotfield._core.geometry.grid import Grid, Raster, count_labels
+from spotfield._elements.maps.class_maps import ClassMap, read_class_map, store_class_map
+from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
+from spotfield._elements.store.fingerprints import to_json
+from spotfield._elements.store.freshness import is_cropped
+from spotfield._elements.store.rasters import computed, finest
+from spotfield._elements.store.record import Record
 
 
 def store_domains(
@@ -42,6 +44,30 @@ def store_domains(
         obs={"area": pixels.sum(axis=1) * pixel_area, "cell_area": in_cells * pixel_area},
         content=pixels,
     )
+
+
+def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_domains: int) -> np.ndarray:
+    """Domains by classes, background first: the pixels of `labels` on the map that `domains` were found on."""
+    key = domains.result.params["labels_key"] if domains.result else ""
+    if key not in sdata.labels or finest(sdata.labels[key]).shape != labels.shape:
+        raise ValueError(
+            f"{domains.key!r} has been cropped, and cannot be measured without the same crop of {key!r}. "
+            "Crop both, or run `tl.domains` again."
+        )
+    class_map, types = read_class_map(sdata, key, strict=False), list(domains.table.var_names)
+    names = list(dict.fromkeys([*types, *class_names(class_map)]))
+    pairs = labels.astype(np.int32) * np.int32(len(names) + 1) + read_classes(class_map, names).data
+    return count_labels(pairs, (n_domains + 1) * (len(names) + 1) - 1).reshape(n_domains + 1, -1)[1:, : len(types) + 1]
+
+
+def type_areas(sdata: SpatialData, domains: ClassMap) -> np.ndarray:
+    """The rows of the domains' table by types, in µm² or µm³, of the map as it is now, also after a crop."""
+    table = domains.table
+    if domains.result is None or not is_cropped(sdata, domains.result):
+        return table.to_df().to_numpy() * table.obs["cell_area"].to_numpy()[:, None]
+    labels, rows = computed(domains.array.data), table.obs["label"].to_numpy() - 1
+    pixels = count_types(sdata, domains, labels, max(int(labels.max()), rows.max() + 1))
+    return pixels[rows, 1:] * np.prod(spacing(domains))
 
 
 def as_found(domains: ClassMap, model: dict[str, Any]) -> np.ndarray:

@@ -7,9 +7,9 @@ import shapely
 from geopandas import GeoDataFrame
 from spatialdata import SpatialData
 
-from spotfield._elements.maps.rasters import finest, values_at
-from spotfield._elements.points.frame import Frame, apply
+from spotfield._elements.store.frame import Frame, apply
 from spotfield._elements.store.keys import resolve
+from spotfield._elements.store.rasters import finest, values_at
 
 
 def outlines(shapes: GeoDataFrame) -> np.ndarray:

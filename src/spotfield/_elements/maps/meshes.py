@@ -12,13 +12,13 @@ from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
 from spotfield._elements.maps.edits import as_names
-from spotfield._elements.store.results import lookup
+from spotfield._elements.store.lookup import lookup
 
 
 def read_volume(sdata: SpatialData, key: str) -> tuple[ClassMap, str]:
     """A 3D map of cell types or domains, and the column that names its classes."""
     result = lookup(sdata, key)
-    column = "domain" if result is not None and result.record.step == "tl.domains" else "cell_type"
+    column = "domain" if result is not None and result.step == "tl.domains" else "cell_type"
     class_map = read_class_map(sdata, key, column)
     if class_map.grid.ndim != 3:
         raise ValueError(f"{key!r} is a 2D map, and surfaces need a 3D one. Make it with `ndim=3`.")

@@ -1,5 +1,6 @@
 """One partition of a points element, read as molecules."""
 
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -109,6 +110,10 @@ class Batch:
     def whole_axes(self) -> str:
         """The axes on which every coordinate is a whole number."""
         return "".join(axis for axis, values in zip("xyz", self._axes, strict=False) if is_whole(values))
+
+    def checksum(self) -> int:
+        """Of the coordinates in their order, to tell whether results that were kept by row still fit."""
+        return sum(zlib.crc32(np.ascontiguousarray(axis).data) for axis in self._axes)
 
     def samples(self) -> list[np.ndarray]:
         """Some values of x and of y, in µm."""

@@ -1,11 +1,13 @@
 """Points elements as one slide of molecules in µm."""
 
 import itertools
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import dask
@@ -25,27 +27,35 @@ from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.tasks import active_client, task
 from spotfield._elements.points import units
 from spotfield._elements.points.batches import FILTER_COLUMNS, Batch, as_text
-from spotfield._elements.points.frame import Frame, flattened, matrices, shared_system
+from spotfield._elements.store.backing import file_state, points_files
+from spotfield._elements.store.frame import Frame, flattened, matrices, shared_system
 from spotfield._elements.store.keys import resolve_points
 from spotfield._settings import logger, settings
 
 _MANY_ROWS = 500_000
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
-_latest: dict[tuple, Tiles] = {}
-_holding: ContextVar[bool] = ContextVar("holding", default=False)
+_latest: dict[str, Tiles] = {}
+_holding: ContextVar[str | None] = ContextVar("holding", default=None)
 
 
 @contextmanager
 def holding_tiles() -> Iterator[None]:
     """Keep every slide's sorted molecules during the block, not only the last one's."""
-    token = _holding.set(True)
+    token = _holding.set(_holding.get() or uuid.uuid4().hex)
     try:
         yield
     finally:
         _holding.reset(token)
-        for name in list(_latest)[:-1]:
+        for name in () if _holding.get() else list(_latest)[:-1]:
             _latest.pop(name, None)
+
+
+def _state_of(points: dd.DataFrame) -> Any:
+    """What changes if the rows may have. Rows that cannot be watched are trusted only within `holding_tiles`."""
+    files = points_files(points)
+    state = (_holding.get() or uuid.uuid4().hex) if files is None else [file_state(file) for file in files]
+    return id(points), points._name, state
 
 
 def _gene_column(points: dd.DataFrame, key: str) -> str:
@@ -74,9 +84,15 @@ def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weig
     columns = {} if extra is None else extra(batch, *inputs)
     if weighted:
         columns["count"] = np.ones(len(batch.frame), np.float32) if batch.counts is None else batch.counts
+    notes: dict[str, Any] = {
+        "key": batch.key,
+        "left_out": batch.left_out,
+        "whole": batch.whole_axes(),
+        "samples": batch.samples(),
+    }
     if numbered:
         columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
-    notes = {"key": batch.key, "left_out": batch.left_out, "whole": batch.whole_axes(), "samples": batch.samples()}
+        notes["checksum"] = batch.checksum()
     return Rows(batch.coords, batch.codes, batch.names, batch.used, columns, notes)
 
 
@@ -142,23 +158,20 @@ class Slide:
 
     def tiles(self) -> Tiles:
         """The used molecules, sorted by place."""
-        signature = (
-            [
-                (id(points), points._name, self.gene_columns[key], self.placements[key].tolist())
-                for key, points in self.points.items()
-            ],
-            self.units,
-            self.ndim,
-            self.genes,
-            getattr(active_client(), "id", None),
-            settings.memory_budget,
+        return self._sorted
+
+    @cached_property
+    def _sorted(self) -> Tiles:
+        rows = [
+            (_state_of(one), self.gene_columns[key], self.placements[key].tolist()) for key, one in self.points.items()
+        ]
+        name = repr(
+            (rows, self.units, self.ndim, self.genes, getattr(active_client(), "id", None), settings.memory_budget)
         )
-        name = (repr(signature),)
         if (tiles := _latest.get(name)) is None:
             if not _holding.get():
                 _latest.clear()
-            tiles = self._tile(self.batches(n_parts=self._parts_for_all_cores()))
-            _latest[name] = tiles
+            tiles = _latest[name] = self._tile(self.batches(n_parts=self._parts_for_all_cores()))
             for points in self.points.values():
                 weakref.finalize(points, _latest.pop, name, None)
         return tiles

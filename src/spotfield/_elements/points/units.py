@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from spatialdata import SpatialData
@@ -14,8 +13,10 @@ from spotfield._core.molecules.scales import (
     check_scale,
     why_not_microns,
 )
-from spotfield._elements.points.frame import matrices
-from spotfield._elements.store.records import notes, results
+from spotfield._elements.store.frame import matrices
+from spotfield._elements.store.lookup import results
+from spotfield._elements.store.notes import notes
+from spotfield._elements.store.record import Record
 from spotfield._settings import logger
 
 # A few hand-placed molecules may well sit on whole numbers.
@@ -55,22 +56,21 @@ def _scale_needed(reason: str) -> ValueError:
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
-    uses = [(field["points"], field) for field in notes(sdata, "fields").values()]
-    for result in results(sdata):
-        uses += [([result.current(key) for key in field["points"]], field) for field in result.record.fields]
-        uses.append((result.points, result.record.params))
-    options = [one for points, one in uses if set(keys) <= set(points)]
-    if options and "frame" in options[0]:
-        _check_not_converted(sdata, keys[0], options[0])
-    return next(filter(None, (one.get("microns_per_unit") for one in options)), None)
+    uses = [one for one in results(sdata) if set(keys) <= set(one.points) and "microns_per_unit" in one.params]
+    # A density comes first, as it also says where the points then lay.
+    uses.sort(key=lambda one: not one.geometry)
+    if uses and uses[0].geometry:
+        _check_not_converted(sdata, keys[0], uses[0])
+    return next(filter(None, (one.params["microns_per_unit"] for one in uses)), None)
 
 
-def _check_not_converted(sdata: SpatialData, key: str, field: dict[str, Any]) -> None:
+def _check_not_converted(sdata: SpatialData, key: str, density: Record) -> None:
     """`spatialdata.transform` puts points in the units of a coordinate system, and the earlier scale is then wrong."""
-    before = np.sqrt(np.prod((field["microns_per_unit"] or [1, 1])[:2]))
+    before = np.sqrt(np.prod((density.params["microns_per_unit"] or [1, 1])[:2]))
+    frame = density.geometry["frame"]
     for system, matrix in matrices(sdata.points[key]).items():
-        if system in field["frame"] and np.allclose(matrix[:2, :2], np.eye(2)):
-            now = abs(np.linalg.det(np.array(field["frame"][system])[:2, :2])) ** -0.5
+        if system in frame and np.allclose(matrix[:2, :2], np.eye(2)):
+            now = abs(np.linalg.det(np.array(frame[system])[:2, :2])) ** -0.5
             if not np.isclose(now, before):
                 raise ValueError(
                     f"A unit of the points {key!r} was {before:.6g} µm, but they seem to have been transformed to "

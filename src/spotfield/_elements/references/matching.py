@@ -16,7 +16,7 @@ from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
 from spotfield._elements.points.batches import as_text
-from spotfield._elements.store.records import fingerprint_of
+from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._settings import logger
 
 # Cells kept for normalising, as a number of dense values; the means use every cell.

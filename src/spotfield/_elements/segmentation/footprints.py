@@ -16,10 +16,12 @@ from spotfield._core.geometry.polygon_pixels import pixels_in
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap
 from spotfield._elements.maps.masks import outlines
-from spotfield._elements.maps.rasters import finest
 from spotfield._elements.points.batches import as_text
-from spotfield._elements.points.frame import apply
+from spotfield._elements.store.frame import apply
+from spotfield._elements.store.freshness import check_fresh
 from spotfield._elements.store.keys import resolve
+from spotfield._elements.store.lookup import lookup
+from spotfield._elements.store.rasters import finest
 
 _PIXELS_AT_ONCE = 1_000_000
 
@@ -39,6 +41,8 @@ def linked_table(sdata: SpatialData, table_key: str) -> AnnData:
     regions = table.obs[link["region_key"]].unique()
     if absent := [name for name in regions if name not in sdata.shapes and name not in sdata.labels]:
         raise ValueError(f"{table_key!r} annotates {listed(absent)}, but the object has no such shapes or labels.")
+    if (record := lookup(sdata, table_key)) is not None and not record.sources.keys().isdisjoint(regions):
+        check_fresh(sdata, record)  # or old counts would meet new outlines
     return table
 
 

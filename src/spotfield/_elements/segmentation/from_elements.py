@@ -17,9 +17,9 @@ from spotfield._core.geometry.hulls import bounds_of, hulls_of, merge_hulls
 from spotfield._core.geometry.polygons import holders, rings_of
 from spotfield._core.molecules.shards import Box, Molecules
 from spotfield._core.runtime.tasks import run, task
-from spotfield._elements.maps.rasters import finest, values_at
-from spotfield._elements.points.frame import Frame, apply
 from spotfield._elements.segmentation import cell_ids
+from spotfield._elements.store.frame import Frame, apply
+from spotfield._elements.store.rasters import finest, values_at
 
 _SHAPES_AT_ONCE = 50_000
 _PIXELS_AT_ONCE = 2048

@@ -12,11 +12,15 @@ from spotfield._core.cells.cell_mixture import likeliest_reference_types
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import read_class_map
-from spotfield._elements.maps.rasters import values_at
-from spotfield._elements.points.frame import apply
+from spotfield._elements.maps.class_pixels import provenance
 from spotfield._elements.references.matching import Reference
 from spotfield._elements.segmentation.cell_ids import as_ids
 from spotfield._elements.segmentation.segments import Segments
+from spotfield._elements.store.fingerprints import fingerprint_of
+from spotfield._elements.store.frame import apply
+from spotfield._elements.store.freshness import sources_of
+from spotfield._elements.store.rasters import values_at
+from spotfield._elements.store.record import Record
 
 
 @dataclass
@@ -26,6 +30,13 @@ class GivenTypes:
     codes: np.ndarray  #: positions in `names`; -1 where unknown
     names: list[str]
     inputs: dict[str, str] = field(default_factory=dict)  #: the result that they come from, with its fingerprint
+    sources: dict[str, dict] = field(default_factory=dict)  #: the map that they come from
+
+    def enter(self, record: Record) -> None:
+        """Add where they come from to a record."""
+        record.inputs |= self.inputs
+        record.sources |= self.sources
+        record.contents["types"] = fingerprint_of(self.codes, self.names)
 
 
 def check_one_source(
@@ -84,8 +95,7 @@ def from_map(sdata: SpatialData, labels_key: str, segments: Segments) -> GivenTy
         raise ValueError(f"No cell lies on a labelled pixel of {labels_key!r}. Name the map of these points.")
     votes = sparse.csr_matrix((np.ones(len(cell)), (cell, seen[seen >= 0])), (len(centres), len(names)))
     codes = np.where(np.diff(votes.indptr) > 0, np.asarray(votes.argmax(axis=1)).ravel(), -1)
-    result = class_map.result
-    return GivenTypes(codes, names, {} if result is None else {result.key: result.record.latest})
+    return GivenTypes(codes, names, provenance(class_map), sources_of(sdata, [labels_key]))
 
 
 def from_reference(reference: Reference, counts: sparse.csr_matrix) -> GivenTypes:

@@ -19,21 +19,20 @@ from spotfield._core.geometry.hulls import as_polygons, bounds_of, centres_of, e
 from spotfield._core.molecules.shards import Box, Columns
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
-from spotfield._elements.maps.rasters import finest
 from spotfield._elements.points.batches import Batch
-from spotfield._elements.points.frame import Frame, matrices, shared_system
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation import cell_ids
 from spotfield._elements.segmentation.from_column import ColumnSource, carried_segments
 from spotfield._elements.segmentation.from_elements import ElementSource, annotations, read_labels, read_shapes
-from spotfield._elements.store.keys import owners, resolve
-from spotfield._elements.store.records import notes
-from spotfield._elements.store.results import check_fresh, lookup
+from spotfield._elements.store.frame import Frame, matrices, shared_system
+from spotfield._elements.store.freshness import check_fresh, sources_of
+from spotfield._elements.store.keys import resolve
+from spotfield._elements.store.lookup import makers, results
+from spotfield._elements.store.rasters import finest
+from spotfield._elements.store.record import Record
+from spotfield._elements.store.versions import check_readable
 
 Keys = str | Sequence[str] | None
-
-#: The section of notes that names the results of `tl.find_cells` which hold no cell.
-NOTHING_FOUND = "nothing_found"
 
 _ID_COLUMNS = ("cell_id", "cell_ID", "CellID", "cell")
 _NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id")
@@ -43,7 +42,7 @@ def _is_class_map(sdata: SpatialData, key: str) -> bool:
     if key not in sdata.labels:
         return False
     tables = (obs for obs, instance in annotations(sdata, key) if instance == "label")
-    return key in owners(sdata) or any(
+    return key in makers(sdata) or any(
         obs[name].is_unique for obs in tables for name in ("cell_type", "domain") if name in obs
     )
 
@@ -56,7 +55,7 @@ def resolve_cells(
         if cells_key is not None:
             raise ValueError("Give either `cells_key` or `cell_column`, not both.")
         return [], cell_column
-    available, ours = [*sdata.shapes, *sdata.labels], owners(sdata)
+    available, ours = [*sdata.shapes, *sdata.labels], makers(sdata)
     candidates = [key for key in available if key not in ours and not _is_class_map(sdata, key)]
     if cells_key is None and not candidates:
         points = slide.points[slide.keys[0]]
@@ -144,20 +143,18 @@ class Segments:
     ) -> None:
         self.slide = slide
         wanted = [extra_key] if isinstance(extra_key, str) else list(extra_key or ())
-        wanted = [key for key in wanted if key in sdata or key not in notes(sdata, NOTHING_FOUND)]
+        found_nothing = [one.key for one in results(sdata) if one.step == "tl.find_cells" and not one.names]
+        wanted = [key for key in wanted if key in sdata or key not in found_nothing]
         extra_keys = resolve(wanted, [*sdata.shapes, *sdata.labels], [], "extra_cells_key") if wanted else []
         if set(extra_keys) & set(keys) or any(_is_class_map(sdata, key) for key in extra_keys):
             raise ValueError(
                 "`extra_cells_key` must name cells other than those of `cells_key`, and no map of classes."
             )
-        #: Our own results among the inputs, with their fingerprints.
-        self.inputs = {}
-        for key in [*keys, *extra_keys]:
-            if (
-                result := lookup(sdata, key.removesuffix("_cells")) or lookup(sdata, key)
-            ) and key in result.record.elements:
-                check_fresh(sdata, result)
-                self.inputs[result.key] = result.record.latest
+        ours = [record for key, record in makers(sdata).items() if key in (*keys, *extra_keys)]
+        for record in ours:
+            check_fresh(sdata, record)
+        self._inputs = {record.key: record.latest for record in ours}
+        self._sources = sources_of(sdata, [*keys, *extra_keys], slide.keys[0])
         shared = set.intersection(*(set(points.columns) for points in slide.points.values()))
         nuclear = next((name for name in _NUCLEAR_COLUMNS if name in shared), None) if nuclear_only else None
         if nuclear_only and nuclear is None:
@@ -206,8 +203,14 @@ class Segments:
         # An empty shape still gets a row in the tables, and so a place.
         self.hulls[~np.isfinite(self.hulls[:, 0])] = reach_of(self.tiles.low)
 
+    def record(self, step: str, params: dict[str, Any]) -> Record:
+        """The record of a step that read these molecules and cells."""
+        contents = {"molecules": self.tiles.fingerprint}
+        return Record(step, params, self.slide.keys, dict(self._inputs), dict(self._sources), contents)
+
     def _read(self, sdata: SpatialData, key: str, several: bool) -> ElementSource:
         if key in sdata.labels:
+            check_readable(sdata, key)
             return read_labels(sdata, key, self.slide.frame, several=several)
         return read_shapes(sdata.shapes[key], key, self.slide.frame.to_microns(sdata.shapes[key], key))
 

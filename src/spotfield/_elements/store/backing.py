@@ -19,13 +19,13 @@ def file_state(path: str | Path) -> tuple | None:
 
 def points_files(points: dd.DataFrame) -> list[Path] | None:
     """The files behind a points element; None if its rows may also come from somewhere that cannot be watched."""
-    files = []
+    files: list = []
     for source in (expression for expression in points.expr.walk() if not expression.dependencies()):
         kind = type(source).__name__
         if kind.startswith("ReadParquet"):
             files += [source.path] if isinstance(source.path, str | os.PathLike) else source.path
-        elif hasattr(loader := getattr(source, "func", None), "files"):
-            files += loader.files
+        elif kind.startswith("FromMap") and hasattr(source.func, "files"):
+            files += source.func.files
         elif not kind.startswith("FromPandas"):
             return None
     paths = [Path(file) for file in files]

@@ -1,48 +1,20 @@
 """Which elements are ours, and which one a user means."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
-from spotfield._elements.store.records import all_results, notes
-from spotfield._elements.store.stamps import stamp_of, vector_field_of
+from spotfield._elements.store.fingerprints import schema_of
+from spotfield._elements.store.lookup import makers
 
 _OUR_POINT_COLUMNS = {"sparcle_status", "cell_type_score"}
-
-
-class Owner(NamedTuple):
-    step: str
-    points: list[str]
 
 
 def element_names(sdata: SpatialData) -> list[str]:
     """The names of all elements, tables included."""
     return [name for _, name, _ in sdata.gen_elements()]
-
-
-def owners(sdata: SpatialData) -> dict[str, Owner]:
-    """For each element that we made, the step and the points that it came from."""
-    found = {}
-    fields: dict[str, tuple[str | None, list[str]]] = {name: (None, []) for name in sdata.images}
-    for result in all_results(sdata):
-        for name in [result.table_key, *map(result.current, result.record.elements)]:
-            found[name] = Owner(result.record.step, result.points)
-        for field in result.record.fields:
-            image = field["vector_field"] and result.current(field["vector_field"])
-            fields[result.current(field["key"])] = image, [result.current(key) for key in field["points"]]
-    fields |= {key: (field["vector_field"], field["points"]) for key, field in notes(sdata, "fields").items()}
-    # A note outlives its element, whose name the user may have taken since.
-    for key, (image, points) in fields.items():
-        for name in filter(None, (stamp_of(sdata, key) and key, vector_field_of(sdata, key, image))):
-            found[name] = Owner("pp.density", points)
-    for name, element in sdata.points.items():
-        note = notes(sdata, "elements").get(name)
-        if "cell_type_score" in element.columns and name not in found and (note or "labelled_transcripts" in name):
-            found[name] = Owner("tl.label_transcripts", note["points"] if note else [])
-    return found
 
 
 def _check_name(name: str) -> None:
@@ -52,15 +24,22 @@ def _check_name(name: str) -> None:
         )
 
 
-def claim(sdata: SpatialData, names: Iterable[str], step: str, points: Sequence[str]) -> None:
-    """Refuse to write over anything but the same step's result for the same points. Call it before long work."""
-    ours = owners(sdata)
+def claim(
+    sdata: SpatialData, names: Iterable[str], step: str, points: Sequence[str], schemas: Mapping[str, str] | None = None
+) -> None:
+    """Refuse to write over anything but the same step's result for the same points. Call it before long work.
+
+    An element whose record went with the attrs is the step's if it has the schema, by name, of what will replace it.
+    """
+    ours = makers(sdata)
     present = {name.lower(): name for name in element_names(sdata)}
     for name in names:
         _check_name(name)
         if (existing := present.get(name.lower())) is None:
             continue
         owner = ours.get(existing)
+        if owner is None and existing == name and schema_of(sdata[name]) == (schemas or {}).get(name):
+            continue
         if owner is None or owner.step != step or existing != name:
             raise ValueError(
                 f"The object already has an element {existing!r} that `{step}` did not make. "
@@ -97,7 +76,7 @@ def resolve_points(sdata: SpatialData, points_key: str | Sequence[str] | None) -
     """The points elements that `points_key` means."""
     if not isinstance(sdata, SpatialData):
         raise TypeError(f"Expected a SpatialData, not {type(sdata).__name__}. `io.read_transcripts` makes one.")
-    ours = owners(sdata) if points_key is None and len(sdata.points) > 1 else {}
+    ours = makers(sdata) if points_key is None and len(sdata.points) > 1 else {}
     theirs = [name for name in sdata.points if name not in ours]
     # The attrs may be gone, but our copies of the points keep their added columns.
     plain = [name for name in theirs if _OUR_POINT_COLUMNS.isdisjoint(sdata.points[name].columns)]

@@ -13,7 +13,7 @@ from xarray import DataArray, DataTree
 
 from spotfield._core.geometry.grid import Grid, Raster
 from spotfield._core.runtime.spool import Spool, unspool
-from spotfield._elements.points.frame import Frame
+from spotfield._elements.store.frame import Frame
 from spotfield._settings import settings
 
 _CHUNK_PIXELS = 1024

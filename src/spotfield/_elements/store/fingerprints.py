@@ -1,0 +1,112 @@
+"""Short hashes of content, which a write to zarr and a read from it leave as they are."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import shapely
+from anndata import AnnData
+from geopandas import GeoSeries
+from scipy import sparse
+from xarray import DataArray, DataTree
+
+from spotfield._elements.store.frame import matrices
+from spotfield._elements.store.rasters import finest
+
+_PIXELS_AT_ONCE = 2048
+
+
+def to_json(value: Any) -> str:
+    """JSON that accepts NumPy's numbers and arrays."""
+    return json.dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else list(one))
+
+
+def fingerprint_of(*parts: Any) -> str:
+    """A hash of arrays, tables, and whatever a table's `uns` may hold."""
+    digest = hashlib.sha1()
+    _feed(digest, parts)
+    return digest.hexdigest()[:16]
+
+
+def _feed(digest: Any, value: Any) -> None:
+    """Lists and arrays, and the several types of text, all count alike, since zarr turns one into another."""
+    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        digest.update(f"[{len(value)}".encode())
+        for part in value:
+            _feed(digest, part)
+    elif (parts := _parts_of(value)) is not None:
+        _feed(digest, parts)
+    else:
+        array = np.asarray(value)
+        digest.update(repr(array.shape).encode())
+        if array.dtype.kind not in "biuf":
+            array = pd.util.hash_array(np.array([str(one) for one in array.ravel().tolist()], object), categorize=False)
+        if array.size:
+            digest.update(array.dtype.str.encode())
+            digest.update(np.ascontiguousarray(array).data)
+
+
+def _parts_of(value: Any) -> list | None:
+    """What makes up a container; None for an array or a single value."""
+    if isinstance(value, Mapping):
+        return [[str(key), value[key], None] for key in sorted(value, key=str) if key is not None]
+    if isinstance(value, AnnData):
+        raw = value.raw and [value.raw.X, value.raw.var, value.raw.varm]
+        aligned = [getattr(value, name) for name in ("layers", "obsm", "varm", "obsp", "varp")]
+        return [value.X, value.obs, value.var, value.uns, aligned, raw]
+    if isinstance(value, pd.DataFrame):
+        return [value.index, str(value.index.name), [[str(name), column] for name, column in value.items()]]
+    if isinstance(value, GeoSeries):
+        shapes = value.to_numpy()
+        return [shapely.get_type_id(shapes), shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)]
+    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
+        values = pd.Categorical(value)
+        return [values.categories, values.codes.astype(np.int32), values.ordered]
+    if sparse.issparse(value):
+        rows = value.tocsr()
+        return [rows.shape, rows.data, rows.indices.astype(np.int32, copy=False), rows.indptr.astype(np.int64)]
+    if isinstance(value, da.Array):
+        return [value.name]
+    return None
+
+
+def content_of(element: Any) -> str:
+    """The fingerprint of an element's pixels or rows, however they are chunked. A lazy element is read whole."""
+    if isinstance(element, DataArray | DataTree):
+        array = da.asarray(finest(element).data)
+        chunks = (*(1,) * (array.ndim - 2), _PIXELS_AT_ONCE, _PIXELS_AT_ONCE)
+        blocks = array.rechunk(chunks, method="tasks").to_delayed().ravel()
+        return fingerprint_of(
+            array.shape, dask.compute(*map(dask.delayed(fingerprint_of), blocks), scheduler="threads")
+        )
+    if isinstance(element, dd.DataFrame):
+        digest = hashlib.sha1()
+        for partition in element[sorted(element.columns)].to_delayed():
+            digest.update(pd.util.hash_pandas_object(partition.compute(), index=False).to_numpy().data)
+        return digest.hexdigest()[:16]
+    return fingerprint_of(element)
+
+
+def schema_of(element: Any) -> str:
+    """The fingerprint of an image's channels or of the columns of points, which a crop leaves as they are."""
+    if isinstance(element, dd.DataFrame):
+        return fingerprint_of(sorted(map(str, element.columns)))
+    is_image = isinstance(element, DataArray | DataTree) and "c" in finest(element).dims
+    return fingerprint_of(finest(element)["c"].values.astype(str) if is_image else type(element).__name__)
+
+
+def placement_of(element: Any) -> str:
+    """The fingerprint of an element's transformations."""
+    to_systems = {} if isinstance(element, AnnData) else matrices(element)
+    return fingerprint_of({system: matrix + 0.0 for system, matrix in to_systems.items()})  # without -0.0
+
+
+def size_of(element: Any) -> list[int]:
+    """The rows of a table or of shapes, or the shape of a raster."""
+    return list(finest(element).shape) if isinstance(element, DataArray | DataTree) else [len(element)]

@@ -1,0 +1,92 @@
+"""The one look-up: which results an object holds, and who made an element."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+from spatialdata import SpatialData
+
+from spotfield._elements.store import migration
+from spotfield._elements.store.fingerprints import schema_of, size_of
+from spotfield._elements.store.notes import notes
+from spotfield._elements.store.rasters import finest
+from spotfield._elements.store.record import Record, entries_in_uns
+
+#: The key in a table's `uns` that has, by column that we added to a table, its record as JSON text.
+OUR_COLUMNS = "spotfield_columns"
+
+
+def results(sdata: SpatialData) -> list[Record]:
+    """The results in force, with the names that their elements have now."""
+    # A store may hold ``x_table-A`` from `concatenate` beside a later ``x-A_table``.
+    tabled = sorted(_in_tables(sdata), key=lambda one: one.table_key == f"{one.key}_table")
+    found = {(one.step, one.key): one for one in tabled}
+    copies = [density for one in tabled for density in one.densities]
+    for record in [*copies, *map(Record.from_dict, notes(sdata, "records").values())]:
+        rival = found.get((record.step, record.key))
+        # Attrs, tables and images can each be written on their own, so the attrs may be the older.
+        if rival is None or rival.fingerprint == record.fingerprint or describes_its_image(sdata, record):
+            found[record.step, record.key] = record
+    return list(found.values())
+
+
+def lookup(sdata: SpatialData, name: str) -> Record | None:
+    """The result that made the element of this name, or else the one that has it as its key."""
+    found = results(sdata)
+    made = (one for one in found if name in made_by(sdata, one))
+    return next(made, None) or next((one for one in found if one.key == name), None)
+
+
+def makers(sdata: SpatialData) -> dict[str, Record]:
+    """`lookup` of every element that we made."""
+    return {name: one for one in results(sdata) for name in made_by(sdata, one)}
+
+
+def made_by(sdata: SpatialData, record: Record) -> list[str]:
+    """Those of a result's elements that the object has. Attrs outlive an element, whose name a user may have taken."""
+    schemas = dict(zip(record.elements, record.schemas, strict=False))
+    present = [name for name in record.names if name in sdata]
+    return [name for name in present if not schemas.get(name) or schemas[name] == schema_of(sdata[name])]
+
+
+def describes_its_image(sdata: SpatialData, record: Record) -> bool:
+    """False if the image of a density's record is cropped or from another run. It reads one pixel."""
+    if record.key not in sdata.images:
+        return True
+    if record.key not in made_by(sdata, record):
+        return False
+    image, peak = sdata.images[record.key], record.model.get("peak")
+    if peak is None:
+        return True
+    return (
+        size_of(image) == record.size
+        and float(finest(image).data[tuple(peak["pixel"])].compute(scheduler="synchronous")) == peak["value"]
+    )
+
+
+def column_records(table: AnnData) -> dict[str, Record]:
+    """By column that `tl.label_cells` added to a table, its record."""
+    stored = table.uns.get(OUR_COLUMNS, {})
+    if not isinstance(stored, Mapping):
+        return {name: Record.from_dict(one) for name, one in migration.upgraded_columns(stored).items()}
+    return {name: Record.from_dict(json.loads(str(text))) for name, text in stored.items()}
+
+
+def _in_tables(sdata: SpatialData) -> Iterator[Record]:
+    for name, table in sdata.tables.items():
+        stored: Any = table.uns.get("spotfield")
+        if not isinstance(stored, Mapping) or "provenance" not in stored:
+            continue
+        is_old, entries = migration.is_old(stored), entries_in_uns(stored)
+        record = Record.from_dict(migration.upgraded_record(entries) if is_old else entries)
+        if name != record.table_key:
+            # `concatenate` renames a table with its elements. Any other copy is the user's own.
+            suffix = name.removeprefix(record.table_key)
+            regions = np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", ""))
+            if suffix == name or not all(region.endswith(suffix) for region in regions):
+                continue
+            record = record.suffixed(suffix)
+        record.table = table
+        yield record
