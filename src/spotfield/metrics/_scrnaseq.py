@@ -9,8 +9,8 @@ from anndata import AnnData
 from scipy import sparse, stats
 from spatialdata import SpatialData
 
-from spotfield._core.runtime.arrays import standardize
 from spotfield._core.runtime.checks import check_positive, listed
+from spotfield._core.signatures.efficiencies import likeliest_reference_types
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.edits import as_names
 from spotfield._elements.references.matching import Reference, match_reference
@@ -52,7 +52,7 @@ def compare_proportions(
         A table with the counts after reassignment in ``X`` and those before in ``layers["segmented"]``.
     type_column
         A column of that table with the reference's type names. By default each cell takes, at each stage, the
-        reference type with which it correlates best.
+        reference type under which its counts are likeliest.
 
     Returns
     -------
@@ -229,7 +229,7 @@ def _match(sdata: SpatialData, reference: AnnData, groupby: str, table_key: str,
     layers = zip(_STAGES, (table.layers["segmented"], table.X), strict=True)
     counts = {stage: sparse.csr_array(values)[:, shared.positions] for stage, values in layers}
     if type_column is None:
-        types = {stage: _best_types(values, shared.profiles) for stage, values in counts.items()}
+        types = {stage: likeliest_reference_types(values, shared.profiles) for stage, values in counts.items()}
     elif type_column in table.obs:
         given = pd.Index(shared.names).get_indexer([str(name).strip() for name in table.obs[type_column]])
         if (given < 0).all():
@@ -238,10 +238,3 @@ def _match(sdata: SpatialData, reference: AnnData, groupby: str, table_key: str,
     else:
         raise ValueError(f"{table_key!r} has no column {type_column!r}. Its columns are: {listed(table.obs.columns)}.")
     return _Matched(shared, counts, {s: np.where(counts[s].sum(axis=1) > 0, types[s], -1) for s in _STAGES})
-
-
-def _best_types(counts: sparse.csr_array, profiles: np.ndarray) -> np.ndarray:
-    """The best-correlating type, with each gene centred on each side so that the platforms' efficiencies drop out."""
-    cells, types = _log_shares(counts), _log_shares(profiles).toarray()
-    directions = standardize(types - types.mean(axis=0)).T
-    return (cells @ directions - cells.mean(axis=0) @ directions).argmax(axis=1)

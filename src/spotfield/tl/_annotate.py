@@ -60,7 +60,7 @@ def annotate(
     stored = {
         "names": np.array(reference.names, object),
         "genes": np.array(reference.genes, object),
-        "profiles": reference.normalized(model),
+        "profiles": reference.normalized(model, clusters.table.X),
     }
     history = clusters.history
     again = bool(history) and history[-1]["step"] == "tl.annotate"

@@ -14,7 +14,7 @@ from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.checks import as_seed, check_choice, listed
 from spotfield._core.signatures.learning import Learner, Signatures
-from spotfield._core.signatures.reference import as_ratios, find_unknown, fit_efficiencies
+from spotfield._core.signatures.reference import as_ratios, find_unknown, fitted_ratios
 from spotfield._core.signatures.training_sample import learning_size, sample_patches
 from spotfield._core.type_map.correlation import correlation_map
 from spotfield._core.type_map.likelihood import likelihood_map
@@ -212,7 +212,7 @@ def _normalized_signatures(
             raise ValueError(
                 f"{maxima_key!r} has other genes than this density. Run `pp.local_maxima` on this density."
             )
-        profiles = reference.normalized(Normalization.from_dict(maxima.model["normalization"]))
+        profiles = reference.normalized(Normalization.from_dict(maxima.model["normalization"]), maxima.table.X)
         inputs = {maxima.key: maxima.stages["normalize"]["fingerprint"]}
         found = _Signatures(reference.names, reference.genes, profiles, inputs)
     found.model = {
@@ -240,7 +240,7 @@ def _fitted_signatures(
     n_molecules = 200_000 if len(reference.genes) < 100 else learning_size(len(reference.genes)) // 20 + 20_000
     learner = Learner(sample_patches(slides, reference.genes, bandwidth, n_molecules, seed))
     if fit:
-        ratios, efficiencies = fit_efficiencies(learner, reference.profiles)
+        ratios, efficiencies = fitted_ratios(learner, reference.profiles)
         if len(unknown := find_unknown(learner, ratios)):
             logger.info(f"{_STEP}: some cells match none of the reference's types, and stay unlabelled")
         model = {"ratios": np.vstack([ratios, unknown]), "efficiencies": efficiencies}

@@ -83,14 +83,16 @@ def test_normalized_profiles_match_their_own_cells(cells, method, kind, caplog):
     reference = match_reference(*source, GENES)
     assert "5 of 30 genes are not in the signatures: 'NA'" in caplog.text
     observed = pd.DataFrame(model.apply(cells.X)[:, 5:]).groupby(cells.obs["type"].to_numpy()).mean().loc[TYPES]
-    assert np.diag(np.corrcoef(reference.normalized(model), observed), 3).min() > 0.93
+    assert np.diag(np.corrcoef(reference.normalized(model, cells.X), observed), 3).min() > 0.93
 
 
 def test_scaled_signatures_are_used_as_they_are(data_dir):
     scaled = pd.read_csv(data_dir / "osmfish/scaled_signatures.csv", index_col=0)
     reference = match_reference(scaled, None, scaled.columns[::-1])
     assert reference.means is None
-    np.testing.assert_allclose(reference.normalized(fit_normalization(np.eye(33))), scaled.iloc[:, ::-1], rtol=1e-6)
+    np.testing.assert_allclose(
+        reference.normalized(fit_normalization(np.eye(33)), np.eye(33)), scaled.iloc[:, ::-1], rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,4 +122,4 @@ def test_gene_efficiencies_of_another_platform_cancel():
     model = fit_normalization(counts)
     reference = match_reference(pd.DataFrame(means * rng.lognormal(0, 1, 30), columns=GENES), None, GENES)
     observed = pd.DataFrame(model.apply(counts)).groupby(types).mean()
-    assert np.diag(np.corrcoef(reference.normalized(model), observed), 70).mean() > 0.9
+    assert np.diag(np.corrcoef(reference.normalized(model, counts), observed), 70).mean() > 0.9

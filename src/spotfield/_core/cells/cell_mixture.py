@@ -93,28 +93,6 @@ def cluster_cells(counts: sparse.csr_matrix, rng: np.random.Generator) -> np.nda
     return labels
 
 
-def likeliest_reference_types(counts: sparse.csr_matrix, positions: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Each cell's likeliest row of `means` (types by the genes at `positions`); -1 for a cell with none of them.
-
-    A reference from another platform detects each gene more or less well, so an efficiency is fitted for each.
-    """
-    sample = counts[:: counts.shape[0] // _MAX_CELLS + 1][:, positions]
-    totals, seen = np.asarray(sample.sum(axis=1)).ravel(), np.asarray(sample.sum(axis=0)).ravel() + 1.0
-    frequencies = means / np.maximum(means.sum(axis=1, keepdims=True), 1e-30)
-    shares = np.full(len(means), 1 / len(means))
-    for _ in range(6):
-        frequencies = frequencies * seen / (np.einsum("k,kg->g", shares, frequencies) * seen.sum() + 1)
-        frequencies /= np.maximum(frequencies.sum(axis=1, keepdims=True), 1e-30)
-        logs = np.log(0.8 * frequencies + 0.2 * seen / seen.sum()).T
-        shares = np.bincount((sample @ logs).argmax(axis=1), totals, len(means)) + 1.0
-        shares /= shares.sum()
-    labels = []
-    for start in range(0, counts.shape[0], 10_000):
-        cells = counts[start : start + 10_000][:, positions]
-        labels.append(np.where(np.diff(cells.indptr) > 0, (cells @ logs).argmax(axis=1), -1))
-    return np.concatenate(labels)
-
-
 def _variability(
     counts: sparse.csr_matrix, totals: np.ndarray, summed: np.ndarray, labels: np.ndarray, overall: np.ndarray
 ) -> float:

@@ -1,7 +1,6 @@
 """The clusters of the published Sparcle, and a Gaussian for each."""
 
 import numpy as np
-from scipy import linalg
 
 from spotfield._core.vectors.clustering import phenograph
 from spotfield._core.vectors.groups import merge_greedily
@@ -14,16 +13,6 @@ _MAX_MIXTURE_COMPONENTS = 30
 _MIXTURE_AXES = 20
 # In standard deviations. The halves of one Gaussian lie 2.7 apart, and more if the cut was chosen among many axes.
 _LEAST_SEPARATION = 3.5
-
-
-def principal_axes(scaled: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Genes by axes, the strongest first."""
-    n_genes = scaled.shape[1]
-    if n_genes <= 10 * MAX_RANK:
-        return linalg.eigh(scaled.T @ scaled)[1][:, ::-1][:, :MAX_RANK].copy()
-    from sklearn.utils.extmath import randomized_svd
-
-    return randomized_svd(scaled, MAX_RANK, n_iter=3, random_state=int(rng.integers(2**31)))[2].T
 
 
 def cluster_scores(scores: np.ndarray, n_genes: int, clustering: str, rng: np.random.Generator) -> np.ndarray:

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians, principal_axes
+from spotfield._core.cells.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.vectors.neighbors import principal_axes
 
 #: Radius of a mock cell, and the farthest that a molecule may lie from its cell's centre, in µm.
 RADIUS, REACH = 8.0, 16.0
@@ -74,7 +75,7 @@ def fit_clusters(
         deviation[deviation < 1e-9] = np.inf
         cells -= mean
         cells /= deviation
-        axes = principal_axes(cells, rng)
+        axes = principal_axes(cells, MAX_RANK, rng)
         scores = (cells @ axes).astype(float)
         if labels is None:
             clusters[sample] = cluster_scores(scores, cells.shape[1], clustering, rng)

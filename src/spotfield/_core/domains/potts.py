@@ -9,6 +9,7 @@ from scipy.special import xlogy
 
 from spotfield._core.domains.composition_bins import Bins
 from spotfield._core.domains.oriented_blur import Steering, blur, steer
+from spotfield._core.vectors.groups import k_means, nearest_centroid
 
 # Standard deviations of the windows, as shares of the radius.
 _EVIDENCE, _VOTE, _GRADIENT, _START, _DIRECTION = 0.12, 0.3, 0.3, 0.4, 1.3
@@ -124,7 +125,9 @@ def fit_potts(maps: Sequence[Bins], radius: float, n_domains: int | None, rng: n
     tissue, features = _describe(maps, radius)
     area = sum(len(bins) * bins.size[1] * bins.size[2] for bins in maps)
     n_start = max(int(np.clip(np.sqrt(area) / radius * 0.6, 20, 40)), 2 * (n_domains or 0))
-    field = _MeanField(tissue, _k_means(features, tissue.cells.sum(axis=1, dtype=float), n_start, rng))
+    weights = tissue.cells.sum(axis=1, dtype=float)
+    sample = features[rng.choice(len(features), _SAMPLE, p=weights / weights.sum())]
+    field = _MeanField(tissue, nearest_centroid(features, k_means(sample, n_start, rng)))
     del features
     keep = n_domains or 1
     field.relax(3, keep)
@@ -203,19 +206,3 @@ def _root_shares(counts: np.ndarray) -> np.ndarray:
 
 def _one_hot(labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
     return np.eye(n_labels or labels.max() + 1, dtype=np.float32)[labels]
-
-
-def _k_means(features: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    from scipy.cluster.vq import vq
-
-    sample = features[rng.choice(len(features), _SAMPLE, p=weights / weights.sum())]
-    centres: list[np.ndarray] = []
-    distance = np.full(len(sample), 4.0)
-    while len(centres) < k and distance.max() > 1e-6:
-        centres.append(sample[rng.choice(len(sample), p=distance / distance.sum())])
-        distance = np.minimum(distance, ((sample - centres[-1]) ** 2).sum(axis=1))
-    means = np.array(centres)
-    for _ in range(10):
-        members = _one_hot(np.unique(vq(sample, means, check_finite=False)[0], return_inverse=True)[1])
-        means = members.T @ sample / members.sum(axis=0)[:, None]
-    return vq(features, means, check_finite=False)[0]

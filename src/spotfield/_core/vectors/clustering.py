@@ -11,6 +11,7 @@ from spotfield._core.vectors.groups import (
     NOISE,
     centroids,
     group_correlations,
+    k_means,
     label_sums,
     merge_greedily,
     nearest_centroid,
@@ -125,13 +126,8 @@ def diverse_sample(points: np.ndarray, size: int, rng: np.random.Generator) -> n
     """Sorted positions of at most ``size`` points, drawn evenly from k-means cells so that rare kinds stay."""
     if len(points) <= size:
         return np.arange(len(points))
-    from sklearn.cluster import kmeans_plusplus
-
     pool = points[rng.choice(len(points), min(len(points), _SKETCH_POOL), replace=False)]
-    with serial_blas():
-        centers = kmeans_plusplus(pool, min(_SKETCH_CELLS, size), random_state=int(rng.integers(2**31)))[0]
-    for _ in range(3):
-        centers = centroids(pool, number_by_size(nearest_centroid(pool, centers)))
+    centers = k_means(pool, min(_SKETCH_CELLS, size), rng)
     return balanced_sample(nearest_centroid(points, centers), size, rng)
 
 

@@ -9,6 +9,7 @@ from spotfield._core.runtime.arrays import row_blocks, standardize
 from spotfield._core.runtime.threads import serial_blas
 
 NOISE = -1
+_K_MEANS_ROUNDS = 10
 
 
 def label_sums(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
@@ -51,6 +52,21 @@ def nearest_centroid(points: np.ndarray, centers: np.ndarray) -> np.ndarray:
     with serial_blas():
         blocks = row_blocks(len(points), len(centers))
         return np.concatenate([(points[rows] @ centers.T - half_norms).argmax(axis=1) for rows in blocks])
+
+
+def k_means(points: np.ndarray, k: int, rng: np.random.Generator, *, spread: int = 1) -> np.ndarray:
+    """At most `k` centres. Seeds are drawn by squared distance to the power `spread`; a high one favours rare kinds."""
+    seeds: list[np.ndarray] = []
+    distances = np.ones(len(points))
+    while len(seeds) < k and distances.max() > 1e-6:
+        weights = distances**spread
+        seeds.append(points[rng.choice(len(points), p=weights / weights.sum())])
+        to_seed = ((points - seeds[-1]) ** 2).sum(axis=1, dtype=float)
+        distances = to_seed if len(seeds) == 1 else np.minimum(distances, to_seed)
+    centres = np.array(seeds)
+    for _ in range(_K_MEANS_ROUNDS):
+        centres = centroids(points, np.unique(nearest_centroid(points, centres), return_inverse=True)[1])
+    return centres
 
 
 def group_correlations(sums: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import random
 from typing import Literal
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from spotfield._core.runtime.arrays import row_blocks, standardize, unit_rows
 from spotfield._core.runtime.kernels import kernel
@@ -13,6 +13,19 @@ from spotfield._core.runtime.threads import PROCESS_STATE, serial_blas
 Metric = Literal["correlation", "euclidean"]
 
 _PCA_ROWS = 5_000
+_EXACT_COLUMNS = 480  # beyond which a random projection is faster
+
+
+def principal_axes(matrix: np.ndarray | sparse.csr_matrix, n_axes: int, rng: np.random.Generator) -> np.ndarray:
+    """Columns by axes, the strongest first. The rows are taken as they are, so centre them for a PCA."""
+    with serial_blas():
+        if matrix.shape[1] <= _EXACT_COLUMNS:
+            products = matrix.T @ matrix
+            products = products.toarray() if sparse.issparse(products) else products
+            return linalg.eigh(products)[1][:, ::-1][:, :n_axes].copy()
+        from sklearn.utils.extmath import randomized_svd
+
+        return randomized_svd(matrix, n_axes, n_iter=3, random_state=int(rng.integers(2**31)))[2].T
 
 
 def embed(vectors: np.ndarray, *, metric: Metric, n_components: int = 50, rng: np.random.Generator) -> np.ndarray:
@@ -28,12 +41,10 @@ def embed(vectors: np.ndarray, *, metric: Metric, n_components: int = 50, rng: n
 
     if n_genes <= n_components:
         return prepare(slice(None))
-    from sklearn.utils.extmath import randomized_svd
-
     sample = np.sort(rng.choice(n_rows, min(n_rows, max(_PCA_ROWS, 20_000_000 // n_genes)), replace=False))
+    axes = principal_axes(prepare(sample), n_components, rng)
     with serial_blas():
-        axes = randomized_svd(prepare(sample), n_components, n_iter=3, random_state=int(rng.integers(2**31)))[2]
-        points = np.concatenate([prepare(rows) @ axes.T for rows in row_blocks(n_rows, n_genes)])
+        points = np.concatenate([prepare(rows) @ axes for rows in row_blocks(n_rows, n_genes)])
     return unit_rows(points) if correlate else points
 
 

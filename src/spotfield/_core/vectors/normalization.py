@@ -21,8 +21,6 @@ _DETECTION_LIMIT = 0.01
 _BANDWIDTH_FACTOR = 3.0
 _THETA_RANGE = (1e-7, 1e6)
 _PLAIN_THETA = 100.0
-# Stopped early: a converged mixture would explain part of the platforms' difference by the types' shares.
-_MIXTURE_STEPS = 8
 _BLOCK_VALUES = 1 << 17
 
 
@@ -59,20 +57,7 @@ class Normalization:
         return normalized
 
     def apply_to_profiles(self, profiles: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Normalise mean profiles from any platform, whose columns are the genes at ``positions``.
-
-        Each becomes a vector of typical depth, with the genes scaled so that a mixture of the profiles has the
-        fitted ``shares``. Otherwise a gene that the other platform detects better would stand out in every profile.
-        """
-        shares = self.shares[positions] / self.shares[positions].sum()
-        profiles = profiles / profiles.sum(axis=1, keepdims=True)
-        weights, floor = np.full((len(profiles), 1), 1 / len(profiles)), 0.01 / len(shares)
-        for _ in range(_MIXTURE_STEPS):
-            efficiency = (shares + floor) / ((weights * profiles).sum(axis=0) + floor)
-            weights *= (profiles * np.sqrt(efficiency)).sum(axis=1, keepdims=True)
-            weights /= weights.sum()
-        # Very few profiles cannot stand for the whole tissue; one would turn into its average.
-        profiles = profiles * efficiency ** min(1, (len(profiles) - 1) / 3)
+        """Normalise mean profiles, whose columns are the genes at ``positions``, as vectors of typical depth."""
         vectors = np.zeros((len(profiles), len(self.shares)))
         vectors[:, positions] = profiles / profiles.sum(axis=1, keepdims=True) * self.shares[positions].sum()
         return self.apply(vectors * self.target, np.full(len(vectors), self.target))[:, positions]

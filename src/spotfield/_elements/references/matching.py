@@ -12,6 +12,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from spotfield._core.runtime.checks import listed
+from spotfield._core.signatures.efficiencies import corrected_for
 from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
@@ -50,14 +51,15 @@ class Reference:
         """A hash of the names, genes and values."""
         return fingerprint_of(self.names, self.genes, self.profiles.astype(np.float32))
 
-    def normalized(self, model: Normalization) -> np.ndarray:
-        """Types by shared genes, comparable with vectors under ``model``, which was fitted on all the slide's genes."""
+    def normalized(self, model: Normalization, vectors: sparse.csr_matrix) -> np.ndarray:
+        """Types by shared genes, comparable with ``vectors`` under ``model``. Those have all the slide's genes."""
         if self.scaled:
             return self.profiles.astype(np.float32)
         if self.cells is not None and model.method == "sctransform":
             counts, types = self.cells
             return centroids(fit_normalization(counts).apply(counts), types, len(self.names))
-        return model.apply_to_profiles(self.profiles, self.positions)
+        profiles, _ = corrected_for(self.profiles, sparse.csr_matrix(vectors)[:, self.positions])
+        return model.apply_to_profiles(profiles, self.positions)
 
 
 def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, genes: Sequence[str]) -> Reference:

@@ -8,9 +8,9 @@ from anndata import AnnData
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core.cells.cell_mixture import likeliest_reference_types
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
 from spotfield._core.runtime.checks import listed
+from spotfield._core.signatures.efficiencies import likeliest_reference_types
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.class_pixels import provenance
 from spotfield._elements.references.matching import Reference
@@ -101,4 +101,4 @@ def from_map(sdata: SpatialData, labels_key: str, segments: Segments) -> GivenTy
 def from_reference(reference: Reference, counts: sparse.csr_matrix) -> GivenTypes:
     """Each cell's likeliest type. Scaled signatures are read as log fold changes."""
     means = np.exp(reference.profiles) if reference.scaled else reference.profiles
-    return GivenTypes(likeliest_reference_types(counts, reference.positions, means), list(reference.names))
+    return GivenTypes(likeliest_reference_types(counts[:, reference.positions], means), list(reference.names))
