@@ -10,6 +10,7 @@ from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel, TableModel
 
+from spotfield._core.simulate.artefacts import Artefacts
 from spotfield._core.simulate.layout import PACKINGS
 from spotfield._core.simulate.tissue import draw_tissue, draw_types
 
@@ -31,6 +32,11 @@ def simulate(
     background: float = 0.08,
     leak: float = 0.1,
     rare_share: float = 0.003,
+    gradient: float = 0.0,
+    field_effects: float = 0.0,
+    overlap: float = 0.0,
+    rings: float = 0.0,
+    dominant: float = 0.0,
     rng: int | np.random.Generator | None = 0,
 ) -> SpatialData:
     """Simulate a layered tissue in which the origin of every molecule is known.
@@ -63,6 +69,18 @@ def simulate(
         Share of a cell's molecules that have drifted by a few µm.
     rare_share
         Expected share of the cells that are of the rare type.
+    gradient
+        Standard deviation, over the genes, of the log fold change from one end of y to the other. Try 1.
+    field_effects
+        Standard deviation of each gene's log efficiency between square fields of view of 200 µm. Try 0.3. Like
+        `gradient`, it works by dropping molecules.
+    overlap
+        Share of a cell's molecules that lie above or below a neighbour, in a 2D section. They then have a ``z``.
+    rings
+        From 0 to 1: how far the molecules keep out of the nucleus, as in seqFISH.
+    dominant
+        Share of the cells' molecules that are one gene, which the last type secretes. Try 0.5 with a `rare_share` of
+        0.02.
     rng
         Seed or generator.
 
@@ -93,6 +111,9 @@ def simulate(
         (packing in PACKINGS, f"packing must be one of {list(PACKINGS)}"),
         (ndim in (2, 3), "ndim must be 2 or 3"),
         (all(0 <= s < 1 for s in (background, leak, rare_share)), "background, leak and rare_share must be in [0, 1)"),
+        (0 <= overlap < 1 and 0 <= dominant < 1 and 0 <= rings <= 1, "overlap, rings and dominant must be from 0 to 1"),
+        (min(gradient, field_effects) >= 0, "gradient and field_effects must not be negative"),
+        (ndim == 2 or not overlap, "overlap is for 2D sections"),
         (density * width * height <= _MOST_MOLECULES, "at most 100 million molecules fit: lower size or density"),
         (width * height * (thickness if ndim == 3 else 10) <= _LARGEST_VOLUME, "at most 2 mm³ fit: lower size"),
     ]:
@@ -109,10 +130,11 @@ def simulate(
         thickness=thickness if ndim == 3 else None,
         background=background,
         leak=leak,
+        artefacts=Artefacts(gradient, field_effects, overlap, rings, dominant),
         rng=tissue_rng,
     )
     genes, type_names = _names("gene", n_genes), _names("type", n_types)
-    axes = list("xyz"[:ndim])
+    axes = list("xyz"[: tissue.coordinates.shape[1]])
     molecules = pd.DataFrame(tissue.coordinates, columns=axes).assign(
         gene=pd.Categorical.from_codes(tissue.gene, genes),
         true_cell=tissue.true_cell,
@@ -139,7 +161,7 @@ def simulate(
         index=ids.astype(str),
     )
     truth = AnnData(counts, obs=obs, var=pd.DataFrame(index=genes), obsm={"spatial": tissue.centers})
-    truth.varm["signatures"] = pd.DataFrame(types.frequencies.T, index=genes, columns=type_names)
+    truth.varm["signatures"] = pd.DataFrame(tissue.frequencies.T, index=genes, columns=type_names)
     return SpatialData(
         points={"transcripts": points},
         shapes={"nucleus_boundaries": nuclei},

@@ -219,3 +219,16 @@ def test_osmfish_regions(data_dir):
     at = (1624 - 0.065 * cells["X"]).astype(int).clip(0), (3308 - 0.065 * cells["Y"]).astype(int)
     assert adjusted_rand_score(cells["Region"], found(stored["labels"] + 1, n_domains=11)[at]) > 0.74
     assert adjusted_rand_score(cells["Region"], found(stored["labels"] + 1)[at]) > 0.68
+
+
+def test_domains_stay_off_glass_with_debris_and_out_of_a_cavity():
+    rng = np.random.default_rng(0)
+    y, x = np.indices((500, 900))
+    tissue = (x < 500) & (np.hypot(x - 250, y - 250) > 110)
+    specks = np.kron(rng.random((125, 225)) < 0.02, np.ones((4, 4), bool))
+    classes = np.kron(rng.integers(1, 4, (50, 90)), np.ones((10, 10), int)) * (tissue | specks)
+    sdata = with_map(classes.astype(np.uint8))
+    sf.tl.domains(sdata)
+    inside = sdata["domains"].to_numpy() > 0
+    assert inside[tissue].mean() > 0.999
+    assert not inside[(x > 560) | (np.hypot(x - 250, y - 250) < 50)].any()

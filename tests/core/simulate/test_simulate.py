@@ -56,3 +56,33 @@ def test_one_type_in_three_dimensions_is_reproducible():
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match="Cannot simulate"):
         sf.datasets.simulate(**options)
+
+
+def rows_of(**options):
+    return sf.datasets.simulate(size=400, n_genes=30, n_types=3, n_layers=1, **options)["transcripts"].compute()
+
+
+def log_ratio_spread(rows, side):
+    counts = pd.crosstab(rows.gene, side)
+    return np.log(counts[True] / counts[False])[counts.min(axis=1) > 300].std()
+
+
+def test_gradients_and_fields_of_view_change_the_genes_by_place():
+    plain, graded, tiled = rows_of(), rows_of(gradient=1), rows_of(field_effects=0.3)
+    assert log_ratio_spread(plain, plain.y > 200) < 0.1
+    assert log_ratio_spread(graded, graded.y > 200) == pytest.approx(0.5, abs=0.2)
+    assert log_ratio_spread(graded, graded.x > 200) < 0.12
+    assert log_ratio_spread(tiled, tiled.x > 200) == pytest.approx(0.3, abs=0.1)
+
+
+def test_overlap_puts_foreign_molecules_at_the_top_and_bottom_of_cells():
+    rows = rows_of(overlap=0.2, packing="dense", leak=0).query("cell_at > 0 and true_cell > 0")
+    foreign = rows.cell_at != rows.true_cell
+    assert foreign.mean() == pytest.approx(0.18, abs=0.05)
+    assert (rows.z[foreign] - 5).abs().min() >= 2.5
+
+
+def test_rings_empty_the_nuclei_and_a_dominant_gene_has_its_share():
+    assert (rows_of(rings=1).nucleus_id > 0).mean() < 0.3 * (rows_of().nucleus_id > 0).mean()
+    rows = rows_of(dominant=0.5, rare_share=0.02).query("true_cell > 0")
+    assert ((rows.gene == "gene_01") & (rows.true_type == "type_3")).mean() == pytest.approx(0.5, abs=0.02)

@@ -14,6 +14,8 @@ from scipy import ndimage, sparse
 from spotfield._core.runtime.kernels import kernel
 
 _WINDOWS_AT_ONCE = 4096
+# Stray molecules on glass label a few percent of it, and a lone cell in loose tissue well over this.
+_DEBRIS = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Bins:
         reach = [min(int(radius / side + 1e-6), n - 1) for side, n in zip(self.size, self.shape, strict=True)]
         axes = np.ix_(*(np.arange(-r, r + 1) * side for r, side in zip(reach, self.size, strict=True)))
         return axes[0] ** 2 + axes[1] ** 2 + axes[2] ** 2 <= radius**2 * (1 + 1e-6)
+
+    def without_debris(self, width: float) -> "Bins":
+        """Without the bins around which, within about `width` µm, far less is labelled than in the usual tissue."""
+        labelled, image = self.counts.sum(axis=1), np.zeros(self.shape, np.float32)
+        image.flat[self.keys] = labelled
+        around = ndimage.gaussian_filter(image, width / np.array(self.size)).flat[self.keys]
+        usual = np.quantile(around, 0.5, weights=labelled, method="inverted_cdf")
+        kept = np.flatnonzero(around >= _DEBRIS * usual)
+        return replace(self, keys=self.keys[kept], counts=self.counts[kept])
 
     def closed(self, radius: float) -> "Bins":
         """These bins and the gaps between them into which a disc of the radius does not fit."""

@@ -42,10 +42,10 @@ def find_domains(
     Returns each map's domains, numbered from 1 by falling area of cells, and the pixels of each map, domain and
     class, with background as the first class.
     """
-    binned = [
-        count_bins(classes, n_types, size, options.step).closed(options.radius / 2)
-        for classes, size in zip(maps, pixel_sizes, strict=True)
-    ]
+    binned = [count_bins(one, n_types, size, options.step) for one, size in zip(maps, pixel_sizes, strict=True)]
+    if options.flavor != "paper":
+        binned = [bins.without_debris(options.radius / 5) for bins in binned]
+    binned = [bins.closed(options.radius / 2) for bins in binned]
     rng = np.random.default_rng(seed)
     with serial_blas():
         if options.flavor == "paper":

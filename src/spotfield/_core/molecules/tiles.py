@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,9 @@ MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
 MAX_SHARDS = 8_000  # more than a glass slide
 _MANY_ROWS = 20_000_000
+# A bin counts for at most this many times the median molecule's. That median is sought from a usual density per µm²,
+# and at first without the fullest few bins.
+_CAP, _CAP_ROUNDS, _USUAL_DENSITY, _SPECK_BINS = 4.0, 4, 1.0, 16
 
 
 class Rows:
@@ -135,9 +139,20 @@ class Tiles:
         """The summaries alone, so that the molecules' memory can be freed."""
         return replace(self, _shards={}, _lasting={})
 
+    @cached_property
+    def bin_cap(self) -> float:
+        """The most molecules that a bin counts for in any average, so that no speck or secreting cell sets one."""
+        counts = np.concatenate([bins[bins > 0] for bins in self.bin_counts.values()]).astype(np.float64)
+        counts.sort()
+        cap = min(_CAP * _USUAL_DENSITY * BIN_MICRONS**2, counts[-1 - min(_SPECK_BINS, len(counts) // 10)])
+        for _ in range(_CAP_ROUNDS):
+            running = np.cumsum(np.minimum(counts, cap))
+            cap = _CAP * counts[np.searchsorted(running, running[-1] / 2)]
+        return float(cap)
+
     def crowding(self) -> float:
         """Molecules per µm² around the average molecule, which empty space does not dilute."""
-        counts = np.concatenate([bins.ravel() for bins in self.bin_counts.values()]).astype(np.float64)
+        counts = np.minimum(np.array(list(self.bin_counts.values()), np.float64), self.bin_cap)
         return float((counts**2).sum() / counts.sum() / BIN_MICRONS**2)
 
     def boxes(self) -> list[Box]:

@@ -4,19 +4,21 @@ The cell types (`draw_types`) and the layout (`draw_tissue`) take separate seeds
 by block: one set of types, another seed for each block, and the blocks' coordinates shifted side by side.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.spatial import cKDTree
 
 from spotfield._core.geometry.polygons import ring_holds
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.simulate.artefacts import Artefacts, detected, reach_over_neighbors
 from spotfield._core.simulate.layout import Layout, draw_layout
 
 _SHEET_THICKNESS = 10.0
 # Cells of one type differ: a cell's gene frequencies are Dirichlet around its type's, with this concentration.
 _CELL_CONCENTRATION = 400.0
 _LEAK_DISTANCE = 3.0
+_RING_SPREAD = 4.0  # at which next to no molecule lies in the nucleus
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Tissue:
     centers: np.ndarray  #: cells by (x, y[, z]): the middle of the nucleus
     outlines: np.ndarray  #: cells by vertices by (x, y)
     nuclei: np.ndarray  #: cells by vertices by (x, y)
+    frequencies: np.ndarray  #: types by genes
 
 
 def draw_types(
@@ -96,6 +99,7 @@ def draw_tissue(
     thickness: float | None = None,
     background: float = 0.08,
     leak: float = 0.1,
+    artefacts: Artefacts | None = None,
     rng: int | np.random.Generator = 0,
 ) -> Tissue:
     """Draw cells and molecules between the origin and `size`.
@@ -103,7 +107,7 @@ def draw_tissue(
     With a `thickness` the tissue is 3D: a stack of sheets about 10 µm thick, each with cells of its own that reach
     from its bottom to its top. Layers and holes go through all sheets.
     """
-    random = np.random.default_rng(rng)
+    random, artefacts = np.random.default_rng(rng), artefacts or Artefacts()
     n_sheets = 1 if thickness is None else max(1, round(thickness / _SHEET_THICKNESS))
     layout = draw_layout(types.layer_shares, types.radius, types.elongation, size, packing, n_sheets, random)
     n_cells = len(layout.cell_type)
@@ -111,6 +115,8 @@ def draw_tissue(
 
     weight = _fan_areas(layout.outlines, layout.centers).sum(axis=1) * types.depth[layout.cell_type]
     weight *= random.lognormal(0, 0.3, n_cells)
+    if artefacts.dominant:
+        types = _with_dominant_gene(types, weight, layout.cell_type, artefacts.dominant)
     counts = (
         random.multinomial(round(n_molecules * (1 - background)), weight / weight.sum()) if n_cells else np.zeros(0)
     )
@@ -123,7 +129,7 @@ def draw_tissue(
         counts,
         layout.cell_type,
         np.cumsum(types.frequencies, axis=1),
-        types.spread,
+        types.spread * (1 + _RING_SPREAD * artefacts.rings),
         layout.outlines,
         layout.centers,
         np.cumsum(_fan_areas(layout.outlines, layout.centers), axis=1),
@@ -142,6 +148,8 @@ def draw_tissue(
     sheet = np.append(
         np.repeat(layout.sheet, counts), random.integers(n_sheets, size=n_molecules - n_made, dtype=np.int16)
     )
+    if artefacts.overlap:
+        z = reach_over_neighbors(places, true_cell - 1, layout.centers, artefacts.overlap, random)
     cell_at, nucleus_at = _look_up(layout, places, sheet, true_cell)
 
     centers = layout.centers
@@ -150,7 +158,11 @@ def draw_tissue(
         z = (sheet + random.random(n_molecules, np.float32)) * np.float32(height)
         places = np.column_stack([places, z])
         centers = np.column_stack([centers, (layout.sheet + 0.5) * height])
+    elif artefacts.overlap:
+        places = np.column_stack([places, z])
     order = random.permutation(n_molecules)
+    if artefacts.gradient or artefacts.field_effects:
+        order = order[detected(places, gene, artefacts, random)[order]]
     return Tissue(
         coordinates=places.take(order, axis=0),
         gene=gene[order],
@@ -162,7 +174,19 @@ def draw_tissue(
         centers=centers,
         outlines=layout.outlines,
         nuclei=layout.nuclei,
+        frequencies=types.frequencies,
     )
+
+
+def _with_dominant_gene(types: CellTypes, weight: np.ndarray, cell_type: np.ndarray, share: float) -> CellTypes:
+    """Let the last type secrete the first gene, as a `share` of all cells' molecules. Raises its cells' `weight`."""
+    secreting = cell_type == len(types.depth) - 1
+    extra = share / (1 - share) * weight.sum() / max(weight[secreting].sum(), 1e-9)
+    weight[secreting] *= 1 + extra
+    frequencies = types.frequencies.copy()
+    frequencies[-1, 0] += extra
+    frequencies[-1] /= 1 + extra
+    return replace(types, frequencies=frequencies)
 
 
 def _fan_areas(outlines: np.ndarray, centers: np.ndarray) -> np.ndarray:
