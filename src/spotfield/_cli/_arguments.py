@@ -46,6 +46,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if args.command == "run":
         if args.groupby and not args.signatures:
             run.error("--groupby needs --signatures")
+        if args.no_fit_reference and not args.signatures:
+            run.error("--no-fit-reference needs --signatures")
+        if args.n_types and args.signatures:
+            run.error("--n-types is for finding types, so it cannot go with --signatures")
         if args.nuclear_only and not (args.cell_column or args.cells):
             run.error("--nuclear-only needs --cell-column or --cells")
         if args.cells_microns_per_unit and not args.cells:
@@ -83,9 +87,11 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
         help="known cell types to map: a table of types and genes (CSV, TSV), or h5ad. Without it, types are found",
     )
     add("--groupby", metavar="NAME", help="the column of cell types in an h5ad reference")
+    add("--no-fit-reference", action="store_true", help="take the known types as they are, and look for no others")
+    add("--n-types", type=_count, metavar="N", help="number of cell types to find (chosen from the data)")
     add("--n-domains", type=_count, metavar="N", help="number of tissue domains (chosen from the data)")
     add("--bandwidth", type=_positive, metavar="UM", help="smoothing, in micrometres (chosen from the data)")
-    add("--ndim", type=int, choices=(2, 3), default=2, help="analyse in 2D or 3D (%(default)s)")
+    add("--ndim", type=int, choices=(2, 3), help="analyse in 2D or 3D (2, unless cells lie in several layers)")
     add(
         "--flavor",
         choices=("refined", "paper"),

@@ -98,18 +98,17 @@ def _analyse(args: Namespace) -> SpatialData:
     signatures = sf.io.read_signatures(args.signatures) if args.signatures else None
     is_store = (args.input / "zarr.json").exists() or (args.input / ".zgroup").exists()
     sdata = _read_store(args) if is_store else _read_files(args)
-    shared = {"points_key": args.points_key, "ndim": args.ndim, "flavor": args.flavor, "rng": args.seed}
+    shared = {"points_key": args.points_key, "flavor": args.flavor, "rng": args.seed}
     shared["microns_per_unit"] = args.microns_per_unit if is_store else None
     has_cells = bool(args.cells or args.cell_column)
     if has_cells:
         # First, since a segmentation that does not fit is better found before the long work than after it.
         cells_key = args.cells if is_store else args.cells and "cells"
-        sf.tl.sparcle(
-            sdata, cells_key=cells_key, cell_column=args.cell_column, nuclear_only=args.nuclear_only, **shared
-        )
-    sf.tl.ssam(
-        sdata, signatures=signatures, groupby=args.groupby, bandwidth=args.bandwidth, n_domains=args.n_domains, **shared
-    )
+        cells = {"cells_key": cells_key, "cell_column": args.cell_column, "nuclear_only": args.nuclear_only}
+        sf.tl.sparcle(sdata, ndim=args.ndim or 2, **cells, **shared)
+    types = {"signatures": signatures, "groupby": args.groupby, "n_types": args.n_types}
+    types["fit_reference"] = not args.no_fit_reference
+    sf.tl.ssam(sdata, ndim=args.ndim, bandwidth=args.bandwidth, n_domains=args.n_domains, **types, **shared)
     if has_cells:
         sf.tl.label_cells(sdata, table_key="sparcle_table")
     return sdata

@@ -50,8 +50,8 @@ def export_ply(
     from matplotlib.colors import to_rgba_array
 
     trimesh = mesh_library("trimesh")
-    class_map, column = read_volume(sdata, labels_key)
-    mesh, names = map_surfaces(class_map, column, class_map.grid.whole, groups, min_voxels, keep)
+    class_map = read_volume(sdata, labels_key)
+    mesh, names = map_surfaces(class_map, class_map.grid.whole, groups, min_voxels, keep)
     colors = np.rint(to_rgba_array([class_map.colors[name] for name in names]) * 255).astype(np.uint8)
     model = trimesh.Trimesh(mesh.vertices, mesh.faces, vertex_colors=colors[mesh.classes - 1], process=False)
     with _replacing(path) as file:

@@ -10,7 +10,7 @@ from scipy import sparse, stats
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_positive, listed
-from spotfield._core.signatures.efficiencies import likeliest_reference_types
+from spotfield._core.signatures.reference import likeliest_reference_types
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.edits import as_names
 from spotfield._elements.references.matching import Reference, match_reference

@@ -14,3 +14,4 @@ from ._reassignment import assignments as assignments
 from ._reassignment import markers_before_after as markers_before_after
 from ._reassignment import recovery as recovery
 from ._surfaces import rotating_view as rotating_view
+from ._tree import type_tree as type_tree

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from spatialdata import SpatialData
 
 from spotfield import get
+from spotfield._elements.maps.class_maps import read_class_map
+from spotfield._elements.maps.cluster_states import groups_in_tree_order
 from spotfield._elements.maps.clusters import Clusters, GroupBy, map_profiles
 from spotfield._elements.maps.edits import as_names
+from spotfield._elements.maps.type_maps import in_tree_order
 from spotfield._elements.references.matching import gene_positions
 from spotfield.pl import _canvas
 
@@ -28,7 +32,7 @@ def markers(
 ) -> Axes:
     """Draw the marker heatmap: z-scored expression of the genes, in up to 40 vectors of each type.
 
-    For a map that was made without clusters, each type has one column: its profile.
+    Types lie in the order of their tree. For a map made without clusters, each has one column: its profile.
 
     Parameters
     ----------
@@ -49,23 +53,28 @@ def markers(
     --------
     >>> sf.pl.markers(sdata)
     """
+    profiles = map_profiles(sdata, maxima_key, labels_key)
+    if profiles is None:
+        order = groups_in_tree_order(Clusters.find(sdata, maxima_key, strict=False), groupby)
+    else:
+        order = in_tree_order(read_class_map(sdata, labels_key or "cell_types", strict=False), profiles.index.unique())
     if genes is None:
         found = get.markers(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby, n_genes=n_genes)
-        genes = found["gene"].unique().tolist()
+        genes = found.sort_values(groupby, key=pd.Index(order).get_indexer, kind="stable")["gene"].unique().tolist()
         if not genes:  # a single type has no markers
             means = get.signatures(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby)
             genes = means.max().nlargest(10).index.tolist()
     if not (genes := as_names(genes)):
         raise ValueError("`genes` must name at least one gene.")
     colors = None
-    if (profiles := map_profiles(sdata, maxima_key, labels_key)) is not None:
+    if profiles is not None:
         if profiles.to_numpy().min() >= 0:
             profiles = np.sqrt(profiles.div(profiles.sum(axis=1).replace(0, 1), axis=0))
-        shown = profiles.iloc[:, gene_positions(genes, list(profiles.columns))]
+        shown = profiles.loc[order].iloc[:, gene_positions(genes, list(profiles.columns))]
         names, genes, values = shown.index, list(shown.columns), z_scores(shown.to_numpy(float))
     else:
         clusters = Clusters.find(sdata, maxima_key, strict=False)
-        groups, colors = clusters.groups(groupby), clusters.colors(groupby)
+        groups, colors = clusters.groups(groupby).reorder_categories(order), clusters.colors(groupby)
         members, columns = clusters.members(groups), gene_positions(genes, list(clusters.table.var_names))
         names, genes = groups.categories, list(clusters.table.var_names[columns])
         # Every type gets the same width, so that a rare one can be seen and named.
@@ -79,7 +88,7 @@ def markers(
         style = {"aspect": "auto", "interpolation": "nearest"}
         image = ax.imshow(values.T, extent=(*span, len(genes) - 0.5, -0.5), cmap="RdBu_r", vmin=-3, vmax=3, **style)
         if colors is not None:
-            ax.imshow(to_rgba_array(list(colors.values()))[None], extent=(*span, -0.6, -1.5), **style)
+            ax.imshow(to_rgba_array([colors[name] for name in names])[None], extent=(*span, -0.6, -1.5), **style)
         ax.set(xlim=span, ylim=(len(genes) - 0.5, -0.5 if colors is None else -1.5))
         _canvas.name_ticks(ax, x=names, y=genes)
         _canvas.colorbar(ax, image, "z-score")

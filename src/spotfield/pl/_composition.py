@@ -6,6 +6,7 @@ from spatialdata import SpatialData
 
 from spotfield import get
 from spotfield._elements.maps.class_maps import colors_for, read_class_map
+from spotfield._elements.maps.type_maps import in_tree_order
 from spotfield.pl import _canvas
 
 
@@ -81,6 +82,8 @@ def type_neighborhoods(
     >>> sf.pl.type_neighborhoods(sdata, radius=30)
     """
     enrichment = get.type_neighborhoods(sdata, labels_key=labels_key, radius=radius)
+    order = in_tree_order(read_class_map(sdata, labels_key, strict=False), enrichment.index)
+    enrichment = enrichment.loc[order, order]
     limit = float(np.clip(np.abs(enrichment.to_numpy()).max(initial=0), 1, 4))
     with _canvas.panel(ax, _canvas.matrix_size(*enrichment.shape)) as ax:
         _canvas.colorbar(ax, _canvas.heatmap(ax, enrichment, limit=limit), "log2 enrichment")

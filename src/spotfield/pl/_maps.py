@@ -11,6 +11,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
+from spotfield._elements.maps.type_maps import in_tree_order
 from spotfield.pl import _canvas
 from spotfield.pl._view import View, Zoom, commonest_label, titled
 
@@ -51,7 +52,7 @@ def cell_types(
     background
         The colour of unlabelled pixels.
     legend
-        Name the types in view.
+        Name the types in view, each with its markers and relatives side by side.
     scale_bar
         Draw a scale bar.
     ax
@@ -72,7 +73,8 @@ def cell_types(
     with _canvas.panel(ax, view.size) as ax:
         shown = Classes.read(class_map, view, z).draw(ax, colors)
         view.frame(ax, background, scale_bar)
-        _canvas.legend(ax, shown if legend else {})
+        names = in_tree_order(class_map, list(shown)) if legend else []
+        _canvas.legend(ax, {class_map.captions[name]: shown[name] for name in names})
     return ax
 
 

@@ -68,13 +68,13 @@ def rotating_view(
     check_positive(n_frames=n_frames)
     if Path(path).suffix.lower() != ".gif":
         raise ValueError(f"`path` must end in .gif, not {Path(path).name!r}.")
-    class_map, column = read_volume(sdata, labels_key)
+    class_map = read_volume(sdata, labels_key)
     view = View.on(class_map.grid, zoom)
     low, high = np.array([[view.left, view.top], [view.right, view.bottom]])
     if zoom is None and (excess := (high - low - _DEFAULT_SIDE).clip(0) / 2).any():
         view = View(*(low + excess), *(high - excess))
         logger.info(f"pl.rotating_view: showing the middle {_DEFAULT_SIDE:g} µm; choose another part with `zoom`")
-    mesh, names = map_surfaces(class_map, column, view.window(class_map.grid), groups, min_voxels, keep)
+    mesh, names = map_surfaces(class_map, view.window(class_map.grid), groups, min_voxels, keep)
     colors = to_rgba_array([class_map.colors[name] for name in names])[mesh.classes[mesh.faces[:, 0]] - 1, :3]
     # Half a turn about x puts y downwards, as in the flat maps.
     vertices = (mesh.vertices - (mesh.vertices.min(axis=0) + mesh.vertices.max(axis=0)) / 2) * (1, -1, -1)

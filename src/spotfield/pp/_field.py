@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from spatialdata import SpatialData
@@ -12,6 +13,7 @@ from spotfield._core.field.lazy_field import field_bytes, lazy_field
 from spotfield._core.runtime.checks import check_positive
 from spotfield._elements.maps.fields import STEP, Field, known_fields
 from spotfield._elements.points.slide import Slide
+from spotfield._elements.points.thickness import check_flat
 from spotfield._elements.store.changes import retire, transaction
 from spotfield._elements.store.fingerprints import fingerprint_of, schema_of
 from spotfield._elements.store.keys import claim
@@ -31,7 +33,7 @@ def density(
     points_key: str | Sequence[str] | None = None,
     bandwidth: float | None = None,
     pixel_size: float = 1.0,
-    ndim: int = 2,
+    ndim: int | None = None,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
     key_added: str = "density",
@@ -51,7 +53,7 @@ def density(
     pixel_size
         The side of a pixel or voxel in µm.
     ndim
-        2 ignores z; 3 uses it.
+        2 ignores z; 3 uses it. Left out it is 2, unless cells lie in several layers: then you must choose.
     microns_per_unit
         The size in µm of one unit of the points' own coordinates: one number, or one an axis.
     genes
@@ -68,7 +70,7 @@ def density(
     >>> sf.pp.density(sdata, bandwidth=2.5)
     """
     check_positive(bandwidth=bandwidth, pixel_size=pixel_size)
-    slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
+    slide = _slide(sdata, points_key, ndim, microns_per_unit, genes)
     add_field(sdata, slide, bandwidth, pixel_size, key_added, None)
 
 
@@ -121,8 +123,15 @@ def vector_field(
             add_vector_field(sdata, existing, slide, key_added)
             return
     else:
-        slide = Slide(sdata, points_key, ndim=ndim or 2, microns_per_unit=microns_per_unit, genes=genes)
+        slide = _slide(sdata, points_key, ndim, microns_per_unit, genes)
     add_field(sdata, slide, bandwidth, pixel_size or 1.0, density_key, key_added)
+
+
+def _slide(sdata: SpatialData, points_key: Any, ndim: int | None, microns_per_unit: Any, genes: Any) -> Slide:
+    slide = Slide(sdata, points_key, ndim=2 if ndim is None else ndim, microns_per_unit=microns_per_unit, genes=genes)
+    if ndim is None:
+        check_flat(slide)
+    return slide
 
 
 def _check_kernel(bandwidth: float, pixel_size: float) -> None:

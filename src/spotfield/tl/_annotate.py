@@ -1,30 +1,39 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_correlation, listed
+from spotfield._core.signatures.reference import LEAST_FIT, marker_fit
+from spotfield._core.vectors.markers import marker_levels
 from spotfield._core.vectors.normalization import Normalization
 from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_groups
-from spotfield._elements.references.matching import match_reference
+from spotfield._elements.maps.edits import as_mapping, as_names, new_name
+from spotfield._elements.references.matching import Reference, match_genes, match_reference
 from spotfield._settings import logger
 from spotfield.tl._map import remap
 
 _WEAK_CORRELATION = 0.3
+_LEAST_SHOWN = 0.3  # of `marker_levels`; neighbours' molecules alone give a cluster up to about 0.2
 
 
 def annotate(
     sdata: SpatialData,
     *,
-    signatures: pd.DataFrame | AnnData,
+    signatures: pd.DataFrame | AnnData | None = None,
     groupby: str | None = None,
+    markers: Mapping[str, str | Sequence[str]] | None = None,
     maxima_key: str = "maxima",
     min_correlation: float | None = None,
     merge: bool = True,
 ) -> None:
-    """Name each cluster after the reference type that it correlates with best.
+    """Name each cluster after the reference type that it correlates with best, or the marker list that it shows most.
 
-    Clusters are taken as curated so far. A second call in a row replaces the names of the first.
+    A cluster that nothing fits keeps its name. Clusters are taken as curated so far. A second call in a row replaces
+    the names of the first.
 
     Parameters
     ----------
@@ -35,10 +44,13 @@ def annotate(
         AnnData of cells.
     groupby
         The column of an AnnData's ``obs`` that holds the types.
+    markers
+        In place of `signatures`, the marker genes of each type. Those that the slide lacks are left out.
     maxima_key
         The maxima that were clustered.
     min_correlation
-        A cluster whose best correlation is lower keeps its name. By default, all are named.
+        Name the clusters whose best correlation is at least this, so -1 names all. By default a cluster is named
+        if it and some type have a quarter of each other's markers or, for scaled signatures, correlate at 0.3.
     merge
         Whether clusters that get the same name become one type. If not, they are named ``"type (cluster)"``.
 
@@ -51,43 +63,69 @@ def annotate(
     Examples
     --------
     >>> sf.tl.annotate(sdata, signatures=scrnaseq, groupby="subclass")
+    >>> sf.tl.annotate(sdata, markers={"T cell": ["CD3E", "TRAC"], "Endothelial": ["PECAM1", "VWF"]})
     >>> sf.get.reference_correlations(sdata).max(axis=1)
     """
     check_correlation(min_correlation=min_correlation)
+    if (signatures is None) == (markers is None) or (markers is not None and (groupby or min_correlation is not None)):
+        raise ValueError("Give either `signatures`, with any `groupby` and `min_correlation`, or `markers`.")
     clusters = Clusters.find(sdata, maxima_key)
-    reference = match_reference(signatures, groupby, list(clusters.table.var_names))
+    history = clusters.history
+    again = bool(history) and history[-1]["step"] == "tl.annotate"
+    groups = as_groups(clusters.table.obs[BEFORE_ANNOTATION if again else "cell_type"])
+    step: dict[str, Any] = {"step": "tl.annotate", "min_correlation": min_correlation, "merge": merge}
+    stored = None
+    if signatures is None:
+        step["markers"] = {new_name(name): as_names(genes) for name, genes in as_mapping("markers", markers).items()}
+        names = _by_markers(clusters, groups, step["markers"])
+    else:
+        reference = match_reference(signatures, groupby, list(clusters.table.var_names))
+        step["reference"] = reference.fingerprint
+        names, stored = _by_reference(clusters, groups, reference, min_correlation)
+    if unnamed := [name for name in groups.categories if name not in names.index]:
+        logger.info(f"tl.annotate: nothing fits {listed(unnamed, 30)}, which keep their names")
+    if not merge:
+        repeated = names.duplicated(keep=False)
+        names[repeated] = [f"{name} ({cluster})" for cluster, name in names[repeated].items()]
+    renamed = np.array([*(names.get(name, name) for name in groups.categories), None], object)[groups.codes]
+
+    with clusters.curating():
+        clusters.table.obs[BEFORE_ANNOTATION] = groups
+        clusters.set_cell_types(renamed, [*history[: len(history) - again], step], stored)
+        logger.info(f"tl.annotate: gave {len(names)} clusters {names.nunique()} names in {clusters.result.table_key!r}")
+        remap(sdata, clusters.result.key)
+
+
+def _by_reference(
+    clusters: Clusters, groups: pd.Categorical, reference: Reference, min_correlation: float | None
+) -> tuple[pd.Series, dict[str, Any]]:
+    """The name of each group that a type fits, and the reference as it is stored."""
     model = Normalization.from_dict(clusters.result.model["normalization"])
     stored = {
         "names": np.array(reference.names, object),
         "genes": np.array(reference.genes, object),
         "profiles": reference.normalized(model, clusters.table.X),
     }
-    history = clusters.history
-    again = bool(history) and history[-1]["step"] == "tl.annotate"
-    groups = as_groups(clusters.table.obs[BEFORE_ANNOTATION if again else "cell_type"])
     correlations = clusters.correlations(groups, stored)
+    if min_correlation is not None or reference.scaled:
+        fitting = correlations >= (_WEAK_CORRELATION if min_correlation is None else min_correlation)
+    else:
+        means, sizes = clusters.signatures(groups, normalized=False).to_numpy(), groups.value_counts().to_numpy()
+        fitting = marker_fit(means, sizes, reference.profiles, reference.positions) >= LEAST_FIT
+    return correlations.where(fitting).dropna(how="all").idxmax(axis=1).astype(object), stored
 
-    best = correlations.max(axis=1)
-    names = correlations.idxmax(axis=1).astype(object)
-    names = names if min_correlation is None else names[best >= min_correlation]
-    if weak := [name for name in names.index if best[name] < _WEAK_CORRELATION]:
-        logger.warning(
-            f"The clusters {listed(weak)} correlate under {_WEAK_CORRELATION} with every reference type. "
-            "Pass `min_correlation` to leave them unnamed."
-        )
-    if not merge:
-        repeated = names.duplicated(keep=False)
-        names[repeated] = [f"{name} ({cluster})" for cluster, name in names[repeated].items()]
-    renamed = np.array([*(names.get(name, name) for name in groups.categories), None], object)[groups.codes]
 
-    step = {
-        "step": "tl.annotate",
-        "reference": reference.fingerprint,
-        "min_correlation": min_correlation,
-        "merge": merge,
-    }
-    with clusters.curating():
-        clusters.table.obs[BEFORE_ANNOTATION] = groups
-        clusters.set_cell_types(renamed, [*history[: len(history) - again], step], stored)
-        logger.info(f"tl.annotate: gave {len(names)} clusters {names.nunique()} names in {clusters.result.table_key!r}")
-        remap(sdata, clusters.result.key)
+def _by_markers(clusters: Clusters, groups: pd.Categorical, markers: dict[str, list[str]]) -> pd.Series:
+    """The name of each group that shows a list."""
+    genes = list(clusters.table.var_names)
+    positions = {name: match_genes(listing, genes) for name, listing in markers.items()}
+    if lacking := [gene for name in markers for gene, at in zip(markers[name], positions[name], strict=True) if at < 0]:
+        logger.warning(f"tl.annotate: the slide has no gene {listed(lacking)}")
+    positions = {name: found[found >= 0] for name, found in positions.items() if (found >= 0).any()}
+    if not positions:
+        raise ValueError(f"`markers` names no gene of the slide, whose genes are {listed(genes)}.")
+    means = clusters.signatures(groups, normalized=False)
+    shown = pd.DataFrame(
+        {name: marker_levels(means.to_numpy(), found) for name, found in positions.items()}, means.index
+    )
+    return shown[shown.max(axis=1) >= _LEAST_SHOWN].idxmax(axis=1).astype(object)

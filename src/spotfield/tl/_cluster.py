@@ -3,16 +3,17 @@
 from typing import Any, Literal, get_args
 
 import numpy as np
+import pandas as pd
+from scipy.special import softmax
 from spatialdata import SpatialData
 
-from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_positive
-from spotfield._core.signatures.discovery import discover_types, usual_min_bits
-from spotfield._core.signatures.learning import likeliest
-from spotfield._core.signatures.training_sample import Patches, learning_size, sample_patches
+from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_count, check_positive
+from spotfield._core.signatures.discovery import States, discover
+from spotfield._core.signatures.tree import types_apart
+from spotfield._core.signatures.units import Units, sample_units
 from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers, merge_correlated
-from spotfield._core.vectors.groups import number_by_size
-from spotfield._elements.maps.class_maps import colors_for
-from spotfield._elements.maps.clusters import as_groups, forget_clusters
+from spotfield._elements.maps.cluster_states import choose_level, describe_types
+from spotfield._elements.maps.clusters import Clusters, as_groups, forget_clusters
 from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import find
@@ -26,6 +27,7 @@ def cluster(
     *,
     maxima_key: str = "maxima",
     method: Method | None = None,
+    n_types: int | None = None,
     resolution: float | None = None,
     n_neighbors: int | None = None,
     subcluster: bool = False,
@@ -47,10 +49,12 @@ def cluster(
     maxima_key
         The maxima.
     method
-        ``"mixture"`` chooses the number of types itself and refines them on the molecules. ``"louvain"``, the paper's
+        ``"mixture"`` finds the states that the molecules support, and a tree over them. ``"louvain"``, the paper's
         method, and ``"leiden"`` use the shared-neighbour graph of the normalised vectors; ``"dbscan"``,
         ``"hdbscan"`` and ``"optics"`` use their density. The default is ``"mixture"``, or ``"louvain"`` if
         `resolution` or `subcluster` is given.
+    n_types
+        Take the level of the tree that has this many types. By default the data choose it.
     resolution
         For Louvain and Leiden, as in scanpy: higher gives more clusters. By default 1.
     n_neighbors
@@ -66,20 +70,20 @@ def cluster(
         A vector that correlates less than this (0.6) with its cluster's medoid is an outlier. No cluster loses more
         than half of its vectors that way. Under ``"mixture"`` a vector is one if its type is less likely than not.
     min_bits
-        For ``"mixture"``: a type stays if each of its molecules tells this many bits that no mixture of other types
-        does. Higher gives fewer types. By default 0.004 for 33 genes, 0.008 for 300 and 0.019 for 5,000,
-        or more where molecules are sparse or cells of one type vary.
+        For ``"mixture"``, in place of `n_types`: take the finest level at which any two types are this many bits a
+        molecule apart.
     rng
         The seed.
 
     Returns
     -------
-    Adds to ``maxima_table.obs`` the columns ``cluster``, numbered from the largest, ``outlier``, and ``cell_type``,
-    which starts as a copy of ``cluster``.
+    Adds to ``maxima_table.obs`` the columns ``state``, ``cluster`` (the types, numbered from the largest),
+    ``outlier``, and ``cell_type``, which starts as a copy of ``cluster``.
 
     Examples
     --------
     >>> sf.tl.cluster(sdata)
+    >>> sf.tl.cluster(sdata, n_types=12)
     >>> sf.tl.cluster(sdata, method="louvain", resolution=2)
     """
     method = method or ("louvain" if resolution is not None or subcluster else "mixture")
@@ -87,15 +91,22 @@ def cluster(
     given = {"resolution": resolution, "n_neighbors": n_neighbors, "subcluster": subcluster or None, "eps": eps}
     given |= {"min_samples": min_samples, "min_correlation": min_correlation, "min_bits": min_bits}
     params = {**_options(method, given), "merge_above": merge_above}
+    check_count(n_types=n_types)
+    if sum(option is not None for option in (n_types, min_bits, merge_above)) > 1:
+        raise ValueError("`n_types`, `min_bits` and `merge_above` each set the number of types. Give only one.")
     check_correlation(merge_above=merge_above, min_correlation=min_correlation)
     result, seed = find(sdata, maxima_key, "pp.local_maxima"), as_seed(rng)
     table = result.table
     if "normalize" not in result.stages or "normalized" not in table.layers:
         raise ValueError(f"{result.table_key!r} is not normalised. Run `pp.normalize` first.")
     normalized = np.asarray(table.layers["normalized"])
+    model: dict[str, Any] = {}
     if method == "mixture":
-        labels, outliers, params["min_bits"] = _by_mixture(sdata, result, min_bits, seed)
-        labels = number_by_size(labels if merge_above is None else merge_correlated(normalized, labels, merge_above))
+        states, labels, probabilities = _by_mixture(sdata, result, seed)
+        n_types = n_types or _level(states, normalized, labels, min_bits, merge_above)
+        types = states.types(min(n_types, len(states.sizes)))
+        outliers = (probabilities * (types == types[labels, None])).sum(axis=1) < 0.5
+        model["states"] = states._asdict()
     else:
         options = {name: value for name, value in params.items() if name != "min_correlation"}
         labels, used = cluster_vectors(normalized, method=method, rng=seed, **options)
@@ -103,16 +114,18 @@ def cluster(
             raise ValueError(f"{method!r} found only noise. Raise `eps`, lower `min_samples`, or use another `method`.")
         outliers = medoid_outliers(normalized, labels, params["min_correlation"])
         params |= used
+    n_states = int(labels.max()) + 1
+    if n_types and n_types > n_states:
+        logger.warning(f"tl.cluster: the molecules support only {n_states} states, and so no {n_types} types")
+    model["n_types"] = params["n_types"] = min(n_types or n_states, n_states)
 
-    groups = as_groups(np.where(labels < 0, None, labels.astype(str)))
-    colors = np.array(colors_for(sdata, list(groups.categories)))
-    forget_clusters(table)
-    table.obs["cluster"], table.obs["outlier"], table.obs["cell_type"] = groups, outliers, groups.copy()
-    table.uns["cluster_colors"], table.uns["cell_type_colors"] = colors, colors.copy()
-    result.amend("cluster", {"method": method, **params, "rng": seed}, {}, labels)
-    logger.info(
-        f"tl.cluster: found {len(colors)} clusters; added 'cluster', 'outlier', 'cell_type' to {result.table_key!r}"
-    )
+    clusters = Clusters(sdata, result)
+    with clusters.curating():
+        forget_clusters(table)
+        table.obs["outlier"], table.obs["state"] = outliers, as_groups(np.where(labels < 0, None, labels.astype(str)))
+        result.amend("cluster", {"method": method, **params, "rng": seed}, model, labels)
+        choose_level(clusters, None)
+    logger.info(f"tl.cluster: {n_states} states in {result.table_key!r} make these types: {describe_types(clusters)}")
 
 
 def _options(method: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -135,20 +148,43 @@ def _options(method: str, given: dict[str, Any]) -> dict[str, Any]:
     return options | given
 
 
-def _by_mixture(sdata: SpatialData, result: Record, min_bits: float | None, seed: int) -> tuple:
-    table, fields = result.table, fields_of(result)
-    slides = [field.open(sdata)[1] for field in fields]
-    min_bits = min_bits or usual_min_bits(table.n_vars, slides[0].crowding())
-    regions = table.obs["region"].astype(str).to_numpy()
-
-    def sample(rows: np.ndarray) -> Patches:
-        places = table.obsm["spatial"][rows]
-        wanted = [places[regions[rows] == name] for name in result.elements]
-        return sample_patches(
-            slides, list(table.var_names), fields[0].bandwidth, learning_size(table.n_vars), seed, wanted
+def _by_mixture(sdata: SpatialData, result: Record, seed: int) -> tuple[States, np.ndarray, np.ndarray]:
+    """The states, each maximum's, and its probability of each."""
+    table, fields, genes = result.table, fields_of(result), list(result.table.var_names)
+    units = sample_units([field.open(sdata)[1] for field in fields], genes, fields[0].bandwidth)
+    samples = pd.Index(result.elements).get_indexer(table.obs["region"].astype(str))
+    units = _where_sampled(units, table.obsm["spatial"], samples, result.params)
+    states, counts = discover(units, seed)[0], Clusters(sdata, result).counts
+    if len(states.sizes) > table.n_obs:
+        raise ValueError(
+            f"{table.n_obs} maxima cannot show {len(states.sizes)} states. Sample more with `pp.local_maxima`."
         )
+    evidence = np.zeros((table.n_obs, len(states.sizes)), np.float32)
+    for sample in range(len(fields)):
+        evidence[samples == sample] = (
+            counts[samples == sample] @ states.signatures(sample, genes).table()[:, : evidence.shape[1]]
+        )
+    probabilities = softmax(evidence, axis=1)
+    labels = probabilities.argmax(axis=1)
+    # Curation reaches a state through its maxima, so each must have one.
+    for state in np.setdiff1d(np.arange(len(states.sizes)), labels):
+        labels[np.where(np.bincount(labels)[labels] > 1, probabilities[:, state], -1).argmax()] = state
+    return states, labels, probabilities
 
-    counts = table.X * np.float32(result.params["count_scale"])
-    signatures, min_bits = discover_types(counts, sample, min_bits, np.random.default_rng(seed))
-    labels, probability = likeliest(counts, signatures)
-    return labels, probability < 0.5, min_bits
+
+def _where_sampled(units: Units, maxima: np.ndarray, samples: np.ndarray, params: dict[str, Any]) -> Units:
+    """Without the units in places from which a mask or the filter of sparse maxima has kept the maxima."""
+    if params["mask_key"] is None and params["min_neighbor_density"] is None:
+        return units
+    return units.near(maxima, samples)
+
+
+def _level(
+    states: States, normalized: np.ndarray, labels: np.ndarray, min_bits: float | None, merge_above: float | None
+) -> int:
+    """The number of types that the options, or else the data, choose."""
+    if min_bits is not None:
+        return types_apart(states.tree, states.profiles, states.sizes, min_bits)
+    if merge_above is not None:
+        return len(np.unique(merge_correlated(normalized, states.types()[labels], merge_above)))
+    return states.n_types

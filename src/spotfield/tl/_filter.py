@@ -8,10 +8,10 @@ from scipy import ndimage, sparse
 from spatialdata import SpatialData
 
 from spotfield._core.geometry.blobs import fill_holes, remove_blobs
-from spotfield._core.geometry.grid import Window
+from spotfield._core.geometry.grid import Window, count_labels
 from spotfield._core.runtime.checks import check_positive
 from spotfield._core.runtime.tasks import progress_bar
-from spotfield._elements.maps.class_maps import ClassMap, read_class_map, store_class_map
+from spotfield._elements.maps.class_maps import ClassMap, class_table, read_class_map, store_class_map
 from spotfield._elements.maps.class_pixels import class_names, derived_record, read_classes, spacing
 from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.maps.masks import read_mask
@@ -134,23 +134,15 @@ def filter_map(
     params = {"labels_key": labels_key, **limits, "local_window": local_window, "mask_key": mask_key}
     record = derived_record(sdata, _STEP, params, class_map)
     record.sources |= sources_of(sdata, [mask_key, density_key])
-    record.model = {**(source.model if source else {}), "spacing": sizes}
+    record.model = {"spacing": sizes}
     table = class_map.table
-    rows = [list(map(str, table.obs["cell_type"])).index(name) for name in names]
+    rows = [list(class_map.names.values()).index(name) for name in names]
     values = sparse.csr_matrix((table.n_obs, table.n_vars)) if table.X is None else table.X
-    store_class_map(
-        sdata,
-        key,
-        record,
-        raster,
-        class_map.frame,
-        names=names,
-        column="cell_type",
-        X=values[rows],
-        var_names=list(table.var_names),
-        score=score,
-        content=classes,
-    )
+    obs = {"n_pixels": count_labels(classes, len(names))[1:]}
+    obs |= {name: table.obs[name].to_numpy()[rows] for name in ("markers", "in_reference") if name in table.obs}
+    colors = [class_map.colors[name] for name in names]
+    table = class_table(key, "cell_type", names, values[rows], list(table.var_names), colors, obs)
+    store_class_map(sdata, key, record, raster, class_map.frame, table, score=score)
 
 
 def _check(limits: dict[str, Any], local_window: float, mask_key: str | None) -> None:

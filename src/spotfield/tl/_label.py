@@ -35,10 +35,10 @@ class _Layer:
     score: np.ndarray | None
 
     @classmethod
-    def of(cls, class_map: ClassMap, column: str) -> "_Layer":
-        names = class_names(class_map, column=column)
+    def of(cls, class_map: ClassMap) -> "_Layer":
+        names = class_names(class_map)
         score = None if class_map.score is None else computed(class_map.score.data)
-        return cls(names, read_classes(class_map, names, column), score)
+        return cls(names, read_classes(class_map, names), score)
 
     def named(self, classes: np.ndarray) -> pd.Categorical:
         return pd.Categorical.from_codes(classes.astype(np.int32) - 1, self.names)
@@ -92,7 +92,7 @@ def label_transcripts(
     kept = {f"{name}_input": name for name in added if name in first.columns}
     if taken := [name for name in kept if name in first.columns]:
         raise ValueError(f"The points have the columns {listed([*taken, *kept.values()])}. Rename or drop some first.")
-    layers = share({column: _Layer.of(one, column) for column, one in maps.items()})
+    layers = share({column: _Layer.of(one) for column, one in maps.items()})
     frames = [task(_label_batch, batch, layers, to_maps=to_maps, kept=kept) for batch in slide.batches(None)]
     points = slide.extended(frames, {**{new: first[old].dtype for new, old in kept.items()}, **added})
     record = _record(sdata, "tl.label_transcripts", maps)
@@ -148,7 +148,7 @@ def label_cells(
 
     columns, colors = {}, {}
     for column, class_map in maps.items():
-        layer = _Layer.of(class_map, column)
+        layer = _Layer.of(class_map)
         pixels, scores = classes_under_cells(sdata, table_key, class_map, layer.classes.data, layer.score)
         pixels.data[pixels.indices == 0] = 0
         best, most = pixels.argmax(axis=1), pixels.max(axis=1).toarray().ravel()

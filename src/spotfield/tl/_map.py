@@ -9,20 +9,23 @@ import pandas as pd
 from anndata import AnnData
 from spatialdata import SpatialData
 
-from spotfield._core.geometry.grid import Raster, count_labels
+from spotfield._core.geometry.grid import Raster
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.checks import as_seed, check_choice, listed
-from spotfield._core.signatures.learning import Learner, Signatures
-from spotfield._core.signatures.reference import as_ratios, find_unknown, fitted_ratios
-from spotfield._core.signatures.training_sample import learning_size, sample_patches
+from spotfield._core.signatures.discovery import States, type_profiles
+from spotfield._core.signatures.guided import SAMPLE_SHARE, as_given, guide
+from spotfield._core.signatures.reference import LEAST_FIT
+from spotfield._core.signatures.units import sample_units
 from spotfield._core.type_map.correlation import correlation_map
-from spotfield._core.type_map.likelihood import likelihood_map
-from spotfield._core.type_map.refinement import refine_signatures
+from spotfield._core.type_map.likelihood import Naming, likelihood_map
+from spotfield._core.vectors.markers import marker_texts
 from spotfield._core.vectors.normalization import Normalization
-from spotfield._elements.maps.class_maps import label_dtype, store_class_map
+from spotfield._elements.maps.class_maps import label_dtype
+from spotfield._elements.maps.cluster_states import CuratedStates
 from spotfield._elements.maps.clusters import Clusters
 from spotfield._elements.maps.fields import Field, fields_of, find_field
+from spotfield._elements.maps.type_maps import Legend, StateLegend, output_names, store_type_map
 from spotfield._elements.points.slide import holding_tiles
 from spotfield._elements.references.matching import Reference, match_reference
 from spotfield._elements.store.changes import transaction
@@ -68,7 +71,8 @@ def map_cell_types(
     sharpen
         Refine the edges between cells of a likelihood map. On by default; False is one pass, which is faster.
     fit_reference
-        For a guided likelihood map, fit an efficiency for each gene, and leave out types that the reference lacks.
+        For a guided likelihood map, adapt the reference to the slide, and give labels of their own to the types that
+        it lacks. With False every pixel takes the likeliest of its types as given.
     density_key
         The density image. By default ``"density"``, or de novo the one that the maxima came from.
     maxima_key
@@ -76,13 +80,22 @@ def map_cell_types(
     key_added
         The name of the labels.
     rng
-        The seed for the sample of molecules that signatures are fitted on.
+        The seed.
 
     Returns
     -------
-    Adds the labels ``cell_types``, with 0 for background; the image ``cell_types_score``, the probability that a label
-    is right or else its correlation; and the table ``cell_types_table``, a row a type, with the signatures in ``X``
-    and ``label``, ``cell_type`` and ``n_pixels`` in ``obs``.
+    Nothing. It adds
+
+    ``labels["cell_types"]``
+        The types, with 0 for background.
+    ``images["cell_types_score"]``
+        The probability that a label is right, or else its correlation.
+    ``tables["cell_types_table"]``
+        A row a type, with the signatures in ``X`` and ``label``, ``cell_type``, ``n_pixels`` and ``markers`` in ``obs``.
+        A guided likelihood map also has ``in_reference``, and ``fit``: the share of its markers that a type has on
+        the slide and in the reference alike.
+    ``labels["cell_types_states"]``, ``tables["cell_types_states_table"]``
+        For a likelihood map, the states that the types are made of, each with its ``cell_type``.
 
     Examples
     --------
@@ -108,11 +121,15 @@ def map_cell_types(
 
 @dataclass
 class _Signatures:
-    names: list[str]
-    genes: list[str]
-    profiles: np.ndarray  # as stored: gene frequencies, or normalised values
+    """What the maps of all samples are made from."""
+
+    legend: Legend
     inputs: dict[str, str] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
+    # For a likelihood map:
+    states: States | None = None
+    naming: Naming = field(default_factory=lambda: Naming(np.empty(0, int)))
+    samples: list[str] = field(default_factory=list)  # the keys of the densities that the states were fitted on
 
 
 @holding_tiles()
@@ -131,7 +148,7 @@ def add_maps(
     """Add a map of each field, under its key in `fields`, with one set of signatures."""
     check_choice("method", method, (None, "likelihood", "correlation"))
     for key, one in fields.items():
-        claim(sdata, [key, f"{key}_score", f"{key}_table"], _STEP, one.points)
+        claim(sdata, output_names(key), _STEP, one.points)
     opened = [one.open(sdata) for one in fields.values()]
     slides, first, seed = [tiles for _, tiles in opened], next(iter(fields.values())), as_seed(rng)
     genes = list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
@@ -152,30 +169,17 @@ def add_maps(
                 add_maxima(sdata, {maxima_key: first}, maxima_key, rng=seed)
             found = _normalized_signatures(sdata, maxima_key, reference, list(fields.values()), seed)
         elif reference is None:
-            found = _refined_signatures(sdata, Clusters.find(sdata, maxima_key), seed)
+            found = _curated_signatures(Clusters.find(sdata, maxima_key))
         else:
-            found = _fitted_signatures(reference, slides, first.bandwidth, fit_reference, seed)
+            found = _guided_signatures(reference, list(fields.values()), slides, genes, fit_reference, seed)
         for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
-            labels, scores = _classify(tiles, one, found, sharpen)
             inputs = {one.key: one.record.fingerprint, **found.inputs}
-            contents = {} if reference is None else {"signatures": reference.fingerprint}
             described = {**params, "guided": reference is not None, "bandwidth": one.bandwidth}
-            store_class_map(
-                sdata,
-                key,
-                Record(
-                    _STEP, described, one.points, inputs, contents=contents, densities=[one.record], model=found.model
-                ),
-                Raster(one.grid, labels),
-                slide.frame,
-                names=found.names,
-                column="cell_type",
-                X=found.profiles.astype(np.float32),
-                var_names=found.genes,
-                obs={"n_pixels": count_labels(labels, len(found.names))[1:]},
-                score=scores,
-                content=found.profiles,
-            )
+            record = Record(_STEP, described, one.points, inputs, densities=[one.record], model=dict(found.model))
+            record.contents = {} if reference is None else {"signatures": reference.fingerprint}
+            labels, scores = _classify(tiles, one, found, sharpen, record.model)
+            states = found.states and StateLegend(found.naming.types, found.states.profiles, found.states.tree)
+            store_type_map(sdata, key, record, Raster(one.grid, labels), scores, slide.frame, found.legend, states)
 
 
 def _valid_method(method: str | None, reference: Reference | None, sharpen: bool | None) -> str:
@@ -206,7 +210,9 @@ def _normalized_signatures(
     if reference is None:
         clusters = Clusters.find(sdata, maxima_key)
         frame = clusters.signatures(clusters.groups(), normalized=True)
-        found = _Signatures(list(frame.index), model_genes, frame.to_numpy(), {maxima.key: maxima.latest})
+        found = _Signatures(
+            Legend(list(frame.index), model_genes, frame.to_numpy(), clusters.colors()), {maxima.key: maxima.latest}
+        )
     else:
         if [model_genes[i] for i in reference.positions if i < len(model_genes)] != reference.genes:
             raise ValueError(
@@ -214,7 +220,7 @@ def _normalized_signatures(
             )
         profiles = reference.normalized(Normalization.from_dict(maxima.model["normalization"]), maxima.table.X)
         inputs = {maxima.key: maxima.stages["normalize"]["fingerprint"]}
-        found = _Signatures(reference.names, reference.genes, profiles, inputs)
+        found = _Signatures(Legend(reference.names, reference.genes, profiles), inputs)
     found.model = {
         "normalization": maxima.model["normalization"],
         "genes": np.array(model_genes, object),
@@ -223,46 +229,61 @@ def _normalized_signatures(
     return found
 
 
-def _refined_signatures(sdata: SpatialData, clusters: Clusters, seed: int) -> _Signatures:
-    groups, fields = clusters.groups(), fields_of(clusters.result)
-    means, members = clusters.signatures(groups, normalized=False), clusters.members(groups)
-    counts = (means.to_numpy() * np.bincount(members + 1, minlength=len(means) + 1)[1:, None]).astype(np.float32)
-    slides, genes = [(one.open(sdata)[1], one.grid) for one in fields], list(means.columns)
-    signatures, profiles = refine_signatures(slides, genes, counts, fields[0].bandwidth, seed)
-    inputs = {clusters.result.key: clusters.result.latest}
-    return _Signatures(list(means.index), genes, profiles, inputs, signatures._asdict())
+def _curated_signatures(clusters: Clusters) -> _Signatures:
+    curated, maxima = CuratedStates.of(clusters), clusters.result
+    legend = Legend(curated.names, list(clusters.table.var_names), curated.profiles, clusters.colors())
+    samples = [density.key for density in maxima.densities]
+    return _Signatures(legend, {maxima.key: maxima.latest}, {}, curated.states, Naming(curated.types), samples)
 
 
-def _fitted_signatures(
-    reference: Reference, slides: list[Tiles], bandwidth: float, fit: bool, seed: int
+def _guided_signatures(
+    reference: Reference, fields: list[Field], slides: list[Tiles], genes: list[str], fit: bool, seed: int
 ) -> _Signatures:
-    # On a small panel the sample must also show how cells of one type differ.
-    n_molecules = 200_000 if len(reference.genes) < 100 else learning_size(len(reference.genes)) // 20 + 20_000
-    learner = Learner(sample_patches(slides, reference.genes, bandwidth, n_molecules, seed))
     if fit:
-        ratios, efficiencies = fitted_ratios(learner, reference.profiles)
-        if len(unknown := find_unknown(learner, ratios)):
-            logger.info(f"{_STEP}: some cells match none of the reference's types, and stay unlabelled")
-        model = {"ratios": np.vstack([ratios, unknown]), "efficiencies": efficiencies}
+        units = sample_units(slides, genes, fields[0].bandwidth, SAMPLE_SHARE)
+        guided = guide(units, reference.profiles, reference.positions, seed)
     else:
-        model = {"ratios": (ratios := as_ratios(learner, reference.profiles))}
-    model["weights"] = learner.weights
-    return _Signatures(reference.names, reference.genes, learner.frequencies(ratios), model=model)
+        totals = [np.append(tiles.gene_totals, 0)[positions_in(tiles.genes, genes)] for tiles in slides]
+        guided = as_given(reference.profiles, reference.positions, np.array(totals))
+    states, n_known = guided.states, len(reference.names)
+    profiles = type_profiles(states, guided.types, len(guided.fit))
+    unknown = pd.Series([f"unknown ({markers})" for markers in marker_texts(profiles, genes)[n_known:]], dtype=object)
+    unknown += unknown.groupby(unknown).cumcount().map(lambda repeats: f" {repeats + 1}" if repeats else "")
+    if len(unknown):
+        logger.info(f"{_STEP}: the reference lacks these types: {'; '.join(unknown)}")
+    in_reference = np.arange(len(profiles)) < n_known
+    if poor := [name for name, fit in zip(reference.names, guided.fit, strict=False) if fit < LEAST_FIT]:
+        logger.info(f"{_STEP}: {listed(poor)} fit their cells poorly, and so have low scores")
+    obs = {"in_reference": in_reference, "fit": guided.fit}
+    naming = Naming(guided.types, np.where(in_reference, np.nan_to_num(guided.fit, nan=1), 1)[guided.types])
+    legend, model = (
+        Legend([*reference.names, *unknown], genes, profiles, obs=obs),
+        {"efficiencies": guided.efficiencies},
+    )
+    return _Signatures(legend, {}, model, states, naming, [one.key for one in fields])
 
 
-def _classify(tiles: Tiles, field: Field, found: _Signatures, sharpen: bool) -> tuple[np.ndarray, np.ndarray]:
-    place, dtype, model = (tiles, field.grid, field.bandwidth), label_dtype(len(found.names)), found.model
-    if "ratios" in model:
-        signatures = Signatures(model["ratios"], model["weights"])
-        return likelihood_map(*place, signatures, found.genes, len(found.names), sharpen=sharpen, dtype=dtype)
+def _classify(
+    tiles: Tiles, field: Field, found: _Signatures, sharpen: bool, model: dict[str, Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """States or, by correlation, types; and their scores. What it used of the states goes into `model`."""
+    place, legend = (tiles, field.grid, field.bandwidth), found.legend
+    if found.states is not None:
+        signatures = found.states.signatures(
+            found.samples.index(field.key) if field.key in found.samples else 0, legend.genes
+        )
+        model |= {"ratios": signatures.ratios, "weights": signatures.weights}
+        return likelihood_map(
+            *place, signatures, found.naming, sharpen=sharpen, dtype=label_dtype(len(signatures.ratios))
+        )
     return correlation_map(
         *place,
         Normalization.from_dict(model["normalization"]),
-        found.profiles,
-        shared=positions_in(model["genes"], found.genes),
+        legend.profiles,
+        shared=positions_in(model["genes"], legend.genes),
         genes=positions_in(model["genes"], tiles.genes),
         threshold=model["threshold"],
-        dtype=dtype,
+        dtype=label_dtype(len(legend.names)),
     )
 
 

@@ -11,8 +11,10 @@ from spatialdata import SpatialData
 from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.field.lazy_field import field_bytes
 from spotfield._core.molecules.tiles import Tiles
-from spotfield._core.runtime.checks import as_seed, check_choice, check_positive, listed
+from spotfield._core.runtime.checks import as_seed, check_choice, check_count, check_positive, listed
+from spotfield._elements.maps.type_maps import output_names
 from spotfield._elements.points.slide import Slide, holding_tiles
+from spotfield._elements.points.thickness import check_flat
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.keys import claim
 from spotfield._settings import logger
@@ -30,7 +32,7 @@ _LARGEST_FIELD_ADDED = 4e9
 # A gene is off a sample's panel if it has no molecule there and the other samples promise this many.
 _SURELY_SEEN = 20
 _MAKERS = {
-    **dict.fromkeys(("cell_types", "cell_types_score", "cell_types_table"), "tl.map_cell_types"),
+    **dict.fromkeys(output_names("cell_types"), "tl.map_cell_types"),
     **dict.fromkeys(("domains", "domains_table"), "tl.domains"),
 }
 
@@ -45,11 +47,15 @@ def ssam(
     points_key: str | Sequence[str] | None = None,
     bandwidth: float | None = None,
     pixel_size: float = 1.0,
-    ndim: int = 2,
+    ndim: int | None = None,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
     mask_key: str | None = None,
+    min_neighbor_density: float | None = None,
+    n_types: int | None = None,
+    min_bits: float | None = None,
     resolution: float | None = None,
+    fit_reference: bool = True,
     sharpen: bool | None = None,
     radius: float | None = None,
     step: float | None = None,
@@ -77,11 +83,13 @@ def ssam(
         If their gene panels differ, the genes that all have are used.
     points_key, bandwidth, pixel_size, ndim, microns_per_unit, genes
         As in :func:`~spotfield.pp.density`.
-    mask_key
-        Shapes or labels outside which no maxima are sampled.
+    mask_key, min_neighbor_density
+        As in :func:`~spotfield.pp.local_maxima`. De novo types are not learnt from the places that they leave out.
+    n_types, min_bits
+        De novo, the level of the tree, as in :func:`~spotfield.tl.cluster`.
     resolution
         De novo, cluster with Louvain at this resolution, in scanpy's convention.
-    sharpen
+    fit_reference, sharpen
         As in :func:`~spotfield.tl.map_cell_types`.
     radius, step, n_domains
         As in :func:`~spotfield.tl.domains`.
@@ -92,8 +100,8 @@ def ssam(
 
     Returns
     -------
-    Adds ``density``, ``maxima``, ``cell_types``, ``cell_types_score`` and ``domains`` with their tables, and
-    ``vector_field`` if it would take at most 4 GB on disk.
+    Adds ``density``, ``maxima``, ``cell_types``, ``cell_types_states``, ``cell_types_score`` and ``domains`` with
+    their tables, and ``vector_field`` if it would take at most 4 GB on disk.
 
     Examples
     --------
@@ -107,12 +115,23 @@ def ssam(
         raise ValueError("Pass `samples` as {name: points_key} with at least one entry, and no `points_key` beside it.")
     if groupby is not None and signatures is None:
         raise ValueError("`groupby` names a column of `signatures`. Pass those too, or leave it out.")
+    check_count(n_types=n_types)
+    if signatures is not None and (n_types or min_bits):
+        raise ValueError(
+            "`n_types` and `min_bits` are for finding types de novo. Leave out either them or `signatures`."
+        )
     paper, seed = flavor == "paper", as_seed(rng)
     prefix = f"{key_added.removesuffix('_')}_" if key_added else ""
     parts = {prefix: points_key} if samples is None else {f"{prefix}{name}_": key for name, key in samples.items()}
-    options: dict[str, Any] = {"ndim": ndim, "microns_per_unit": microns_per_unit, "genes": genes}
+    options: dict[str, Any] = {
+        "ndim": 2 if ndim is None else ndim,
+        "microns_per_unit": microns_per_unit,
+        "genes": genes,
+    }
     slides = {name: Slide(sdata, key, **options) for name, key in parts.items()}
     for name, slide in slides.items():
+        if ndim is None:
+            check_flat(slide)
         claim_density(sdata, f"{name}density", slide)
         for output, maker in _MAKERS.items():
             claim(sdata, [name + output], maker, slide.keys)
@@ -138,14 +157,12 @@ def ssam(
                 fields[name] = add_vector_field(sdata, field, slide, f"{name}vector_field")
 
         maxima_key = f"{prefix}maxima"
-        add_maxima(
-            sdata, {f"{name}maxima": one for name, one in fields.items()}, maxima_key, mask_key=mask_key, rng=seed
-        )
+        by_name = {f"{name}maxima": one for name, one in fields.items()}
+        add_maxima(sdata, by_name, maxima_key, mask_key=mask_key, min_neighbor_density=min_neighbor_density, rng=seed)
         normalize(sdata, maxima_key=maxima_key, rng=seed)
         if signatures is None:
-            cluster(
-                sdata, maxima_key=maxima_key, resolution=resolution or (_PAPER_RESOLUTION if paper else None), rng=seed
-            )
+            resolution = resolution or (_PAPER_RESOLUTION if paper else None)
+            cluster(sdata, maxima_key=maxima_key, n_types=n_types, min_bits=min_bits, resolution=resolution, rng=seed)
         maps = {f"{name}cell_types": one for name, one in fields.items()}
         method = "correlation" if paper else None
         add_maps(
@@ -155,7 +172,7 @@ def ssam(
             groupby,
             method=method,
             sharpen=sharpen,
-            fit_reference=True,
+            fit_reference=fit_reference,
             maxima_key=maxima_key,
             rng=seed,
         )

@@ -143,11 +143,12 @@ def test_gene_efficiencies_are_recovered(tissue, guided):
     assert tissue.accuracy(sdata) > tissue.accuracy(guided) - 0.01
 
 
-def test_types_that_the_reference_lacks_stay_unlabelled(tissue):
+def test_types_that_the_reference_lacks_get_labels_of_their_own(tissue):
     family = tissue.signatures.index[[0, 3, 6]]
     found, lacking = tissue.found(tissue.mapped(tissue.signatures.drop(family))), np.isin(tissue.types, family)
-    assert (found[lacking] == "").mean() > 0.85
-    assert (found[~lacking] == "").mean() < 0.03
+    unknown = np.char.startswith(found, "unknown (gene_")
+    assert unknown[lacking].mean() > 0.85
+    assert unknown[~lacking].mean() < 0.03
 
 
 def test_guided_map_in_3d():

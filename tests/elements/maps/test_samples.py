@@ -76,7 +76,7 @@ def test_curation_reaches_every_sample():
         assert set(sdata[f"{name}_cell_types_table"].obs["cell_type"]) == {"Mine", *others}
         assert "Top" in sf.get.domain_composition(sdata, domains_key=f"{name}_domains").index
         ax = sf.pl.cell_types(sdata, labels_key=f"{name}_cell_types")
-        assert "Mine" in [text.get_text() for text in ax.get_legend().get_texts()]
+        assert "Mine" in [text.get_text().split(":")[0] for text in ax.get_legend().get_texts()]
         sf.pl.domains(sdata, domains_key=f"{name}_domains")
         sf.pl.density(sdata, density_key=f"{name}_density")
         sf.pl.maxima(sdata, maxima_key=f"{name}_maxima")

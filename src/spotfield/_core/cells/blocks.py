@@ -9,7 +9,7 @@ import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
-from spotfield._core.cells.counts import Tally, assemble, count_matrix
+from spotfield._core.cells.counts import Tally, assemble
 from spotfield._core.geometry.hulls import bounds_of, empty_hulls, hulls_of
 from spotfield._core.geometry.polygons import Outlined
 from spotfield._core.molecules.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood
@@ -17,6 +17,7 @@ from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, task
+from spotfield._core.signatures.counting import count_matrix
 
 #: For molecules, the segment that holds each, or -1.
 Finder = Callable[[Molecules], np.ndarray]

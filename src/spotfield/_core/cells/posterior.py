@@ -11,7 +11,6 @@ from scipy import sparse
 
 from spotfield._core.cells.candidates import Points, pair_up
 from spotfield._core.cells.cell_mixture import Mixture, fit_mixture, summed_by_type
-from spotfield._core.cells.counts import count_matrix
 from spotfield._core.cells.ellipses import TYPE, Bodies, add_up
 from spotfield._core.cells.gene_residuals import votes
 from spotfield._core.cells.proposals import propose
@@ -19,6 +18,7 @@ from spotfield._core.cells.shape_priors import Morphology
 from spotfield._core.geometry.hulls import areas_of, centres_of, reach_of
 from spotfield._core.geometry.polygons import Outlined
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.signatures.counting import count_matrix
 
 N_ITERATIONS = 8
 _RETYPE_AFTER = (2, 4)

@@ -4,11 +4,11 @@ import numpy as np
 from scipy import ndimage, sparse
 
 from spotfield._core.cells.candidates import BIN, Points, pair_up
-from spotfield._core.cells.counts import count_matrix
 from spotfield._core.cells.ellipses import Bodies
 from spotfield._core.cells.shape_priors import Morphology
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.signatures.counting import count_matrix
 
 # In radii of the usual cell.
 _KERNEL, _SPACING, _SPACING_ALONE, _CORE, _REACH = 0.45, 1.6, 1.45, 0.6, 2.2

@@ -1,14 +1,18 @@
 """How dense molecules lie where there is no cell."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import ndimage
 
-from spotfield._core.molecules.shards import BIN_MICRONS, BINS_PER_SIDE
+from spotfield._core.geometry.grid import Grid, Raster
+from spotfield._core.molecules.shards import BIN_MICRONS, BINS_PER_SIDE, SHARD_MICRONS, Box
 from spotfield._core.molecules.tiles import Tiles
 
 # Shares of the density around the average molecule.
 _MOST_BACKGROUND, _LEAST_TISSUE = 0.2, 0.04
 _VOID_BINS = 9
+_LOCAL_SIDE = 128  # µm
 
 
 def background_density(tiles: Tiles) -> float:
@@ -36,13 +40,42 @@ def background_density(tiles: Tiles) -> float:
     return min(rate, most) / BIN_MICRONS**2
 
 
-def tissue_thresholds(tiles: Tiles, kernel_size: float) -> tuple[float, float]:
-    """Densities, per µm² or µm³, under which nothing is tissue, and which background rarely reaches.
+def _local_crowding(tiles: Tiles) -> Raster:
+    """`Tiles.crowding` of the surroundings of each of some large squares, and never more than the slide's."""
+    keys, per_shard = np.array(list(tiles.bin_counts)), SHARD_MICRONS // _LOCAL_SIDE
+    corner, n_bins = keys.min(axis=0), _LOCAL_SIDE // BIN_MICRONS
+    counts = np.minimum(np.array(list(tiles.bin_counts.values())), tiles.bin_cap)
+    counts = counts.reshape(-1, per_shard, n_bins, per_shard, n_bins)
+    moments = np.zeros((2, *(np.ptp(keys, axis=0) + 1), per_shard, per_shard))
+    moments[:, *(keys - corner).T] = counts.sum(axis=(2, 4)), (counts**2).sum(axis=(2, 4))
+    moments = moments.transpose(0, 1, 3, 2, 4).reshape(2, moments.shape[1] * per_shard, -1)
+    first, second = ndimage.gaussian_filter(moments, 1.0, axes=(1, 2), mode="constant")
+    crowding = np.minimum((second + 1e-9) / (first + 1e-9) / BIN_MICRONS**2, tiles.crowding())
+    return Raster(Grid(tuple(corner[::-1] * float(SHARD_MICRONS)), _LOCAL_SIDE, crowding.shape), crowding)
 
-    `kernel_size` is the effective area or volume of the kernel that measures the density.
-    """
-    thickness = max(tiles.high[2] - tiles.low[2], 1.0) if tiles.ndim == 3 else 1.0
-    expected = background_density(tiles) / thickness * kernel_size
-    # One molecule alone reaches 2 to the power of half the dimension.
-    least = max(_LEAST_TISSUE * tiles.crowding() / thickness, 1.05 * 2 ** (tiles.ndim / 2) / kernel_size)
-    return least, max(least, (expected + 2.8 * np.sqrt(expected) + 1) / kernel_size)
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Which densities are tissue. They follow the tissue nearby, so that a faint one beside a deep one is kept."""
+
+    crowding: Raster  # molecules per µm²
+    to_pixels: float  # from that to molecules a pixel
+    lone: float  # these two are molecules a pixel: what one molecule alone reaches, and what background rarely does
+    background: float
+
+    @classmethod
+    def of(cls, tiles: Tiles, grid: Grid, kernel_size: float) -> "Thresholds":
+        """`kernel_size` is the effective number of pixels of the kernel that measures the density."""
+        to_pixels = grid.pixel_size**2 / grid.planes
+        expected = background_density(tiles) * to_pixels * kernel_size
+        lone, background = 1.05 * 2 ** (tiles.ndim / 2), expected + 2.8 * np.sqrt(expected) + 1
+        return cls(_local_crowding(tiles), to_pixels, lone / kernel_size, float(background / kernel_size))
+
+    def in_box(self, box: Box) -> tuple[float, float, float]:
+        """Molecules a pixel: around the usual molecule, under which nothing is tissue, and over which all is."""
+        grid = self.crowding.grid
+        corners = ((np.reshape(box, (2, 2)) - grid.origin) // grid.pixel_size)[:, ::-1]
+        (top, left), (bottom, right) = corners.clip(0, np.subtract(grid.shape, 1)).astype(int)
+        usual = float(self.crowding.data[top : bottom + 1, left : right + 1].max() * self.to_pixels)
+        least = max(_LEAST_TISSUE * usual, self.lone)
+        return usual, least, max(least, self.background)

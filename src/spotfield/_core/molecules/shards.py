@@ -1,7 +1,7 @@
 """Molecules sorted by place.
 
-The plane is cut into fixed shards, and each shard into bins. Within a bin molecules keep their input order, so
-any box yields its molecules in one order however the input was partitioned, and sums over them are reproducible.
+The plane is cut into fixed shards, and each shard into bins. Within a bin molecules lie in the order of a hash, so
+any box yields them in one order however the input was ordered or partitioned, and sums over them are reproducible.
 Positions are whole ticks from the shard's corner, which is exact at any offset.
 """
 
@@ -105,6 +105,24 @@ def _bins_and_hashes(ticks: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, 
     return bins, hashes
 
 
+def _canonical_order(bins: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """By bin and then by hash. Sorting one packed number is several times as fast as `argsort`."""
+    row_bits = len(bins).bit_length()
+    keys = _packed_keys(bins, hashes, row_bits)
+    keys.sort()
+    keys &= np.uint64(2**row_bits - 1)
+    return keys.view(np.int64)
+
+
+@kernel
+def _packed_keys(bins: np.ndarray, hashes: np.ndarray, row_bits: int) -> np.ndarray:
+    keys, bin_bits = np.empty(len(bins), np.uint64), np.uint64(2 * (_SHARD_BITS - _BIN_BITS))
+    for row in range(len(bins)):
+        key = np.uint64(bins[row]) << (np.uint64(64) - bin_bits) | hashes[row] >> bin_bits
+        keys[row] = key >> np.uint64(row_bits) << np.uint64(row_bits) | np.uint64(row)
+    return keys
+
+
 def _checksums(hashes: np.ndarray, columns: Columns) -> list[int]:
     """Sums that change with any molecule's place, gene or other values, and not with the order of the rows."""
     values = [column for name, column in sorted(columns.items()) if name not in ("ticks", "gene", "row")]
@@ -144,7 +162,8 @@ class Shard:
         self.corner = float(key[1] * SHARD_MICRONS), float(key[0] * SHARD_MICRONS)
         bins, hashes = _bins_and_hashes(columns["ticks"], columns["gene"])
         self.checksums = _checksums(hashes, columns)
-        order, self.starts = counting_order(bins, BINS_PER_SIDE**2)
+        self.starts = np.append(0, np.cumsum(np.bincount(bins, minlength=BINS_PER_SIDE**2)))
+        order = _canonical_order(bins, hashes)
         self.columns = {name: column.take(order, axis=0, mode="clip") for name, column in columns.items()}
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Checks of single arguments, with messages that name the remedy."""
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,13 @@ def check_positive(**values: Any) -> None:
     for name, value in values.items():
         if value is not None and not (isinstance(value, Real) and 0 < float(value) < np.inf):
             raise ValueError(f"`{name}` must be a number above 0, not {value!r}.")
+
+
+def check_count(**values: Any) -> None:
+    """Each value is None or a whole number from 1."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+            raise ValueError(f"`{name}` must be a whole number from 1, not {value!r}.")
 
 
 def check_correlation(**values: Any) -> None:

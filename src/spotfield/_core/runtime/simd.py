@@ -223,7 +223,6 @@ log = _unary(_log)  # of positive numbers, to 2e-6
 lane_sum = _unary(lambda builder, a: _folded(builder, a, builder.fadd), types.float32)
 lane_max = _unary(lambda builder, a: _folded(builder, a, lambda x, y: _larger(builder, x, y)), types.float32)
 multiply_add = _ternary(lambda builder, a, b, c: _call(builder, "fmuladd", a, b, c))
-replace_equal = _ternary(lambda builder, a, b, c: builder.select(builder.fcmp_ordered("==", a, b), c, a))
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:

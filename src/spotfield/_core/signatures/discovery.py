@@ -1,127 +1,149 @@
-"""Cell types, and their number, from the data: too many clusters, refined on molecules and pruned."""
+"""From units to states, their tree and types."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.runtime.arrays import frequencies, unit_rows
+from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.draws import lottery
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.learning import Learner, Signatures, likeliest
+from spotfield._core.signatures import candidates
+from spotfield._core.signatures.admixture import fit_admixture
+from spotfield._core.signatures.branches import level
+from spotfield._core.signatures.counting import depths, one_hot, scaled
+from spotfield._core.signatures.efficiencies import fit_efficiencies
+from spotfield._core.signatures.evidence import Signatures
+from spotfield._core.signatures.labelling import ratios_of, relabel
+from spotfield._core.signatures.noise import gene_weights, measure_drift, measure_scatter
 from spotfield._core.signatures.pruning import prune
-from spotfield._core.signatures.training_sample import Patches
-from spotfield._core.vectors.groups import centroids, label_sums
+from spotfield._core.signatures.rare_states import add_rare_states
+from spotfield._core.signatures.tree import build_tree, tree_of_profiles
+from spotfield._core.signatures.units import Units
+from spotfield._core.vectors.groups import label_sums, number_by_size
 
-_MOST_CLUSTERS = 96
-_VECTORS_A_CLUSTER = 20
-_MOST_VECTORS = 40_000
-_MOST_SPLITS = 3
-_VECTORS_A_SPLIT = 2_000
-# The more the cells of one type differ, the more two types must: by the square of their dispersion, in bits.
-_MOST_DISPERSION = 0.2
-_DIMENSIONS = 48
-_LEAST_MOLECULES = 100
-
-
-def usual_min_bits(n_genes: int, crowding: float) -> float:
-    """The least that a molecule must say for its type to stay.
-
-    The more genes, the more ways in which cells of one type differ by chance. And where cells have few molecules, a
-    small difference tells no single cell's type, and would only cut a gradient into stretches.
-    """
-    return round(max(0.0015 * n_genes**0.3, min(0.0013 / crowding**2, 0.1)), 4)
+_MOST_GRAPH_UNITS = 16_000  # the search for look-alikes costs the square of this
+_ROUNDS = 2  # of relabelling before each pruning; more lets states follow fields of view
+_BLOCK = 100.0  # µm: squares with gene efficiencies of their own, about half a field of view
+_DOUBT_A_DRIFT = 3.0  # the further profiles drift from place to place, the less a molecule tells on the map
+_SAMPLE_VARIANCE = 0.25  # the prior's, of a gene's efficiency from sample to sample
+_FIRST_EFFICIENCY = 3.0  # the most of a difference between whole samples that is put down to efficiency at first
 
 
-def _principal_components(vectors: sparse.csr_matrix, n: int, rng: np.random.Generator) -> np.ndarray:
-    """Of Pearson residuals under a multinomial, by subspace iteration that keeps the counts sparse."""
-    totals = np.asarray(vectors.sum(axis=1)).ravel()
-    overall = frequencies(np.asarray(vectors.sum(axis=0)).ravel())
-    # The offset keeps single molecules of rare genes from making components of their own.
-    gene_scale = (1 / np.sqrt(overall + 5 / totals.sum())).astype(np.float32)
-    scaled = sparse.diags(totals**-0.5) @ vectors @ sparse.diags(gene_scale)
-    rows, columns = np.sqrt(totals), overall * gene_scale
-    n = min(n, *vectors.shape)
-    axes = rng.standard_normal((vectors.shape[1], n), np.float32)
+class States(NamedTuple):
+    """Plain arrays, so that a record can hold them."""
+
+    ratios: np.ndarray  # samples by states by genes, for `Signatures`
+    weights: np.ndarray  # samples by genes, for `Signatures`
+    profiles: np.ndarray  # states by genes: gene frequencies, cleaned of admixture
+    sizes: np.ndarray  # each state's units
+    tree: np.ndarray  # a SciPy linkage
+
+    @property
+    def n_types(self) -> int:
+        """At the level that the data chose."""
+        return 1 + np.count_nonzero(self.tree[:, 2] >= 1)
+
+    def signatures(self, sample: int, genes: Sequence[str]) -> Signatures:
+        """For the map of one sample. States that were fitted without regard to samples serve each."""
+        sample = min(sample, len(self.ratios) - 1)
+        return Signatures(genes, self.ratios[sample], self.weights[sample])
+
+    def types(self, n_types: int | None = None) -> np.ndarray:
+        """Each state's type, numbered from the largest."""
+        return level(self.tree, n_types or self.n_types, self.sizes)
+
+
+def type_profiles(states: States, types: np.ndarray, n_types: int) -> np.ndarray:
+    """The gene frequencies of each type, from those of its states."""
+    return frequencies(label_sums(states.profiles * (states.sizes[:, None] + 1e-3), types, n_types))
+
+
+class Evidence:
+    """Units' counts with what is no sign of a state divided out, and measures of the noise that is left."""
+
+    def __init__(self, units: Units, rng: np.random.Generator) -> None:
+        self.units, raw, samples = units, units.counts, units.samples
+        #: The units of the graph, drawn by their places.
+        self.rows = np.sort(np.argsort(lottery(units.places.astype(np.int64), 0))[:_MOST_GRAPH_UNITS])
+        some, their_samples = raw[self.rows], samples[self.rows]
+        efficiencies = fit_efficiencies(raw, samples, np.zeros_like(samples), _SAMPLE_VARIANCE)
+        efficiencies = efficiencies.clip(1 / _FIRST_EFFICIENCY, _FIRST_EFFICIENCY)
+        for _ in range(3 if samples.any() else 1):
+            levelled = scaled(some, their_samples, 1 / efficiencies)
+            self.points = candidates.directions(levelled, rng)
+            rough = candidates.rough_clusters(self.points, rng)
+            efficiencies = fit_efficiencies(some, their_samples, rough, _SAMPLE_VARIANCE)
+        self.efficiencies, self.weights = efficiencies, gene_weights(levelled, rough)
+        self.counts = scaled(raw, samples, self.weights / efficiencies)
+        self.drift = measure_drift(
+            self.counts, relabel(self.counts, self.on_all(rough), 1), units.places, units.spacing
+        )
+        self.nearest = candidates.look_alikes(self.points, units.places[self.rows], units.spacing, self.drift)
+
+    def on_all(self, some: np.ndarray) -> np.ndarray:
+        """Labels of the graph's units as labels of all, with -1 for the others."""
+        labels = np.full(len(self.units.samples), -1)
+        labels[self.rows] = some
+        return labels
+
+    def level_blocks(self, labels: np.ndarray) -> None:
+        """Divide out what all states of a square share, as the fields of view do."""
+        blocks = np.unique(self.units.places[:, :2] // _BLOCK @ (1, 2**20), return_inverse=True)[1]
+        self.counts = scaled(self.counts, blocks, 1 / fit_efficiencies(self.counts, blocks, labels, self.drift))
+
+    def pruned(self, labels: np.ndarray) -> np.ndarray:
+        labels = prune(
+            self.counts, relabel(self.counts, labels, _ROUNDS), self.weights, self.units.touching, self.drift
+        )
+        return relabel(self.counts, labels, 0)
+
+    def sample_ratios(self, ratios: np.ndarray) -> np.ndarray:
+        """Samples by states by genes, such that each state's frequencies sum to one under the sample's efficiencies."""
+        overall = frequencies(np.asarray(self.counts.sum(axis=0)).ravel() * self.efficiencies + 0.5)
+        return (ratios / (overall @ ratios.T)[:, :, None]).astype(np.float32)
+
+    def states(self, labels: np.ndarray) -> States:
+        """Of labels from 0 with no gaps."""
+        counts, weights, units = self.counts, self.weights, self.units
+        pooled, depth = label_sums(counts, labels), depths(counts)
+        clean, _ = fit_admixture(counts, labels, units.touching @ sparse.diags(depth) @ one_hot(labels))
+        links, overall = np.zeros((len(pooled), len(pooled))), frequencies(pooled.sum(axis=0) + 0.5)
+        np.add.at(links, (labels[self.rows][:, None], labels[self.rows][self.nearest]), 1)
+        tree = build_tree(pooled, clean, links, self.drift, measure_scatter(weights, overall, depth.mean()))
+        # The map sees admixture too, so it gets the uncleaned profiles.
+        ratios = self.sample_ratios(ratios_of(pooled, overall))
+        by_sample = weights / (frequencies(label_sums(units.counts, units.samples)) @ weights)[:, None]
+        by_sample /= 1 + _DOUBT_A_DRIFT * self.drift
+        profiles = frequencies(clean / weights)
+        return States(ratios, by_sample.astype(np.float32), profiles.astype(np.float32), np.bincount(labels), tree)
+
+
+def find_states(evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
+    """Each unit's state."""
+    labels = relabel(evidence.counts, evidence.on_all(candidates.candidate_states(evidence.nearest, rng)), 0)
+    evidence.level_blocks(labels)
+    labels = evidence.pruned(evidence.pruned(labels))
+    return add_rare_states(evidence.counts, labels, evidence.units.touching, evidence.drift)
+
+
+def discover(units: Units, seed: int) -> tuple[States, np.ndarray]:
+    """The states that all samples share, and each unit's. Every unit must have a molecule."""
+    rng = np.random.default_rng(seed)
     with serial_blas():
-        for _ in range(4):
-            scores = scaled @ axes - np.outer(rows, columns @ axes)
-            axes = np.linalg.qr(scaled.T @ scores - np.outer(columns, rows @ scores))[0].astype(np.float32)
-        scores = scaled @ axes - np.outer(rows, columns @ axes)
-        return scores @ np.linalg.eigh(scores.T @ scores)[1][:, ::-1]
+        evidence = Evidence(units, rng)
+        labels = find_states(evidence, rng)
+        labels = number_by_size(labels).astype(int)
+        return evidence.states(labels), labels
 
 
-def _k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """By angle. Seeds are drawn far from one another, which favours rare types."""
-    points = unit_rows(points).astype(np.float32)
-    centres, distance = [], np.ones(len(points))
-    with serial_blas():
-        for _ in range(k):
-            weights = distance**4 + 1e-12
-            centres.append(points[rng.choice(len(points), p=weights / weights.sum())])
-            distance = np.minimum(distance, np.maximum(1 - points @ centres[-1], 0))
-        labels = (points @ np.transpose(centres)).argmax(axis=1)
-        for _ in range(8):
-            labels = (points @ unit_rows(centroids(points, labels)).T).argmax(axis=1)
-    return np.unique(labels, return_inverse=True)[1]
-
-
-def _settle(learner: Learner, ratios: np.ndarray, min_bits: float, free_rounds: int) -> np.ndarray:
-    """Relabel and prune until nothing goes, and return the ratios of the types that are left."""
-    patches, n, calm = learner.patches, len(ratios), -free_rounds
-    labels, _ = learner.label(ratios)
-    while True:
-        counts = patches.count(labels, n)
-        if calm >= 0:
-            fate = prune(counts, patches.contacts(labels, n), learner.overall, min_bits, _LEAST_MOLECULES)
-            if len(kept := np.flatnonzero(fate == np.arange(n))) < n:
-                numbers = np.append(np.where(fate < 0, -1, np.searchsorted(kept, fate)), -1).astype(np.int32)
-                labels, n, calm = numbers[labels], len(kept), -1
-                counts = patches.count(labels, n)
-        calm += 1
-        if calm > 1:
-            return learner.estimate(counts.sum(axis=0))
-        labels = learner.relabel(labels, counts)
-
-
-def _split(vectors: sparse.csr_matrix, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Cut each cluster across its first principal component and, if it is large, its second."""
-    parts = 4 * labels
-    for label in np.flatnonzero(np.bincount(labels) >= _VECTORS_A_CLUSTER):
-        members = np.flatnonzero(labels == label)
-        sides = _principal_components(vectors[members[:_VECTORS_A_SPLIT]], 4, rng)[:, :2] > 0
-        parts[members[:_VECTORS_A_SPLIT]] += sides @ (1, 2 * (len(members) >= 5 * _VECTORS_A_CLUSTER))[: sides.shape[1]]
-        parts[members[_VECTORS_A_SPLIT:]] = -1
-    return np.unique(np.append(parts, -1), return_inverse=True)[1][:-1] - 1
-
-
-def discover_types(
-    vectors: sparse.csr_matrix, sample: Callable[[np.ndarray], Patches], min_bits: float, rng: np.random.Generator
-) -> tuple[Signatures, float]:
-    """Signatures from vectors on the scale of counts, and `min_bits` as it was raised where cells of a type vary.
-
-    `sample` gives patches that include the places of the vectors whose positions it is given.
-    """
-    totals = np.asarray(vectors.sum(axis=1)).ravel()
-    # Most faint maxima are a few background molecules.
-    typical = np.sum(totals**2) / totals.sum()
-    rows = np.flatnonzero(totals >= 0.25 * typical)
-    rows = rng.permutation(rows)[:_MOST_VECTORS]
-    vectors = vectors[rows]
-    k = int(np.clip(len(rows) // _VECTORS_A_CLUSTER, 2, _MOST_CLUSTERS))
-    labels = _k_means(_principal_components(vectors, _DIMENSIONS, rng), k, rng)
-    examples = np.concatenate([np.flatnonzero(labels == label)[:4] for label in range(labels.max() + 1)])
-    learner = Learner(sample(rows[examples]))
-
-    learner.weigh_genes(learner.label(learner.estimate(label_sums(vectors, labels)))[0])
-    weighted = vectors @ sparse.diags(learner.weights)
-    min_bits = max(min_bits, min(max(learner.dispersion, 0), _MOST_DISPERSION) ** 2)
-    ratios = _settle(learner, learner.estimate(label_sums(weighted, labels)), min_bits, 2)
-    # Related types that started in one cluster come apart once the others are out of the way.
-    for _ in range(_MOST_SPLITS if len(ratios) <= _MOST_CLUSTERS // 2 else 0):
-        labels = _split(weighted, likeliest(vectors, Signatures(ratios, learner.weights))[0], rng)
-        again = _settle(learner, learner.estimate(label_sums(weighted, labels)), min_bits, 4)
-        gained = len(again) - len(ratios)
-        ratios = again if gained >= 0 else ratios
-        if gained <= 0 or len(ratios) > _MOST_CLUSTERS // 2:
-            break
-    return Signatures(ratios, learner.weights), min_bits
+def states_of_groups(counts: sparse.csr_matrix, labels: np.ndarray, weights: np.ndarray | None = None) -> States:
+    """Groups of rows, found some other way, as the states of one sample. Rows labelled -1 are in none."""
+    rows = np.flatnonzero(labels >= 0)
+    weights = gene_weights(counts[rows], labels[rows]) if weights is None else weights
+    pooled, totals = label_sums(counts, labels), np.asarray(counts.sum(axis=0)).ravel()
+    ratios, profiles = ratios_of(pooled * weights, frequencies(totals * weights + 0.5)), frequencies(pooled)
+    weights = weights / (frequencies(totals) @ weights)
+    ratios, weights, profiles = (one.astype(np.float32) for one in (ratios[None], weights[None], profiles))
+    return States(ratios, weights, profiles, np.bincount(labels[rows]), tree_of_profiles(profiles))

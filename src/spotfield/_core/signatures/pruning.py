@@ -1,117 +1,85 @@
-"""Which clusters are only duplicates, mixtures or parts of others.
-
-Distances are products of two halves of the counts, so sampling noise adds nothing to them on average, and one
-threshold serves any cluster size.
-"""
-
-from typing import NamedTuple
+"""Which candidate states the cells support. Distances between profiles are chi² a molecule."""
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg import solve_triangular
+from scipy.optimize import nnls
 
 from spotfield._core.runtime.arrays import frequencies
-from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.signatures.counting import without_gaps
+from spotfield._core.signatures.labelling import blind_counts
+from spotfield._core.vectors.groups import label_sums
 
-_MIXING_STEPS = 5
-_ROUND_SHARE = 4  # a round removes one cluster in this many, so that the rest can grow before they are judged
-_FEW_MOLECULES = 5  # genes with fewer than this in a cluster are mostly noise, and weigh less
-# Cells of one type differ, and a cluster can collect cells whose quirks agree. Its distance is then small beside its
-# noise. The usable distance, which is what the best shrunken estimate would gain, must reach this share of the least.
-_USABLE_SHARE = 0.4
-# Two clusters are the inside and the rim of the same cells if they swap this freely within a few µm and are this close.
-_SAME_CELL_AGREEMENT, _SAME_CELL_BITS = 0.35, 0.15
-
-
-class Distinctness(NamedTuple):
-    bits: np.ndarray  # what a molecule of each cluster says that the nearest mixture of the candidates does not
-    error: np.ndarray  # its standard error
-    usable: np.ndarray  # how much of it these counts can deliver
-    mixtures: np.ndarray  # clusters by candidates
+#: A state differs from every mixture of the others by at least this share of the drift within states.
+LEAST_DRIFTS = 0.2
+# The part of that difference which other genes confirm is at least this many standard deviations of one unit,
+_LEAST_CONFIRMED = 0.4
+# after this many times its sampling noise is taken off. It is above 1 because units chose their states.
+_NOISE_MARGIN = 1.5
+_BEYOND_DOUBT = 4.0  # standard deviations that no choice of units reaches by chance; one marker alone may show these
+LEAST_CELLS = 5
+_FEW_MOLECULES = 5  # genes with fewer than this in a state are mostly noise, and weigh less
+_TWIN = 0.7  # a state that is this much one other state joins it; any other mixture is shared out
 
 
-def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", a, b)
+def nearest_mixture(own: np.ndarray, profiles: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The non-negative mixture of `profiles` nearest to `own` by symmetric chi², and each gene's precision in it."""
+    precision = 1 / (own + floor)
+    for _ in range(2):
+        scaled = profiles * precision
+        root = np.linalg.cholesky(scaled @ profiles.T + 1e-7 * np.eye(len(profiles)))
+        mixture = nnls(root.T, solve_triangular(root, scaled @ own, lower=True, check_finite=False))[0]
+        precision = 1 / ((own + mixture @ profiles) / 2 + floor)
+    return mixture, precision
 
 
-def _nearest_mixtures(
-    own: np.ndarray, candidates: np.ndarray, precision: np.ndarray, allowed: np.ndarray
-) -> np.ndarray:
-    """A few Frank-Wolfe steps for all clusters at once, each under its own `precision` of the genes."""
-
-    def with_candidates(halves: np.ndarray) -> np.ndarray:
-        return ((halves[0] * precision) @ candidates[1].T + (halves[1] * precision) @ candidates[0].T) / 2
-
-    rows = np.arange(len(precision))
-    squares, with_own = precision @ (candidates[0] * candidates[1]).T, with_candidates(own)
-    best = np.where(allowed, squares - 2 * with_own, np.inf).argmin(axis=1)
-    weights = np.zeros(allowed.shape, np.float32)
-    weights[rows, best] = 1
-    with_mixture = with_candidates(candidates[:, best])
-    for _ in range(_MIXING_STEPS):
-        mixture_square = _dots(with_mixture, weights)[:, None]
-        pull = with_own - with_mixture - _dots(with_own, weights)[:, None] + mixture_square
-        length = np.maximum(squares - 2 * with_mixture + mixture_square, 1e-3)
-        # A negative step takes weight away from a candidate that has some.
-        steps = np.clip(pull / length, -weights / np.maximum(1 - weights, 1e-6), 1) * (allowed & (weights < 1))
-        best = (steps * (2 * pull - steps * length)).argmax(axis=1)
-        step = steps[rows, best, None]
-        weights *= 1 - step
-        weights[rows, best] += step[:, 0]
-        with_mixture += step * (with_candidates(candidates[:, best]) - with_mixture)
-    return weights.clip(0)
-
-
-def distinctness(
-    clusters: np.ndarray, candidates: np.ndarray, overall: np.ndarray, allowed: np.ndarray
-) -> Distinctness:
-    """How far each cluster is from mixtures of its `allowed` candidates. Both are counts by half, row and gene."""
-    own, others, pooled = frequencies(clusters), frequencies(candidates), clusters.sum(axis=0)
-    floor = 0.1 * overall.astype(np.float32) + _FEW_MOLECULES / np.maximum(pooled.sum(axis=1, keepdims=True), 1)
-    with serial_blas():
-        mixtures = _nearest_mixtures(own, others, 1 / (frequencies(pooled) + floor), allowed)
-        a, b = own - mixtures @ others
-        # Pooling by size keeps the variance independent of the difference.
-        variance = 0.9 * frequencies(pooled + mixtures @ candidates.sum(axis=0)) + floor
-    precision = np.float32(0.5 / np.log(2)) / variance
-    terms = a * b * precision
-    bits, with_noise = terms.sum(axis=1), _dots(a * a + b * b, precision) / 2
-    # A few strong markers are signal; the negative terms show the noise.
-    noise = np.minimum(terms, 0)
-    usable = np.maximum(bits, 0) ** 2 / np.maximum(with_noise, 1e-9)
-    return Distinctness(bits, np.sqrt(2 * _dots(noise, noise)), usable, mixtures)
+def cells_in(labels: np.ndarray, touching: sparse.csr_matrix) -> np.ndarray:
+    """At least how many cells each state has: units of one state that touch may be one cell."""
+    rows, columns = touching.nonzero()
+    return np.bincount(labels, 1 / (1 + np.bincount(rows, labels[rows] == labels[columns], len(labels))))
 
 
 def prune(
-    counts: np.ndarray, contacts: np.ndarray, overall: np.ndarray, min_bits: float, min_size: float
+    counts: sparse.csr_matrix, labels: np.ndarray, weights: np.ndarray, touching: sparse.csr_matrix, drift: float
 ) -> np.ndarray:
-    """For each cluster, itself if it stays, the cluster that it joins, or -1 if it is a mixture.
+    """Labels without the states that the others explain, weakest first. Units of a mixed state get -1.
 
-    `contacts` counts the pairs of labels a few µm apart. A cluster that explains another is not judged in the same
-    round, or both twins would go.
+    A difference is confirmed on *blind* counts, in which each gene of a unit goes to the state that the unit's other
+    genes choose. Noise that is independent from gene to gene, however large, leaves no difference there.
     """
-    n, sizes = counts.shape[1], counts.sum(axis=(0, 2))
-    fate = np.where(sizes >= min(min_size, sizes.max()), np.arange(n), -1)
-    # Background has the overall frequencies, and dilutes the edges of every cell.
-    background = np.broadcast_to(overall.astype(np.float32) * sizes.mean() / 2, (2, 1, len(overall)))
-    allowed = np.append(fate >= 0, True) & ~np.eye(n, n + 1, dtype=bool)
-    # Among many small, noisy clusters some would seem to explain anything.
-    allowed[:, :n] &= sizes >= np.minimum(sizes[:, None] / 2, 10 * len(overall))
-    found = distinctness(counts, np.concatenate([counts, background], axis=1), overall, allowed)
-    strength = np.minimum(found.bits - found.error, found.usable / _USABLE_SHARE) / min_bits
-    # The overall frequencies are mostly those of a dominant type, which they must not explain away.
-    strength[(sizes == sizes.max()) & (found.mixtures[:, n] > 0.3)] = np.inf
+    plain, blind = label_sums(counts, labels) + 1e-6, blind_counts(counts, labels) + 1e-6
+    units, cells, overall = np.bincount(labels), cells_in(labels, touching), frequencies(plain.sum(axis=0))
+    profiles, sizes, n = frequencies(plain), plain.sum(axis=1), len(units)
+    alive = cells >= min(LEAST_CELLS, cells.max())
 
-    nearest, rows = found.mixtures[:, :n].argmax(axis=1), np.arange(n)
-    own, theirs, across = np.diag(contacts), np.diag(contacts)[nearest], contacts[rows, nearest]
-    agreement = (own * theirs - across**2) / np.maximum((own + across) * (theirs + across), 1)
-    same_cells = (agreement < _SAME_CELL_AGREEMENT) & (found.bits < _SAME_CELL_BITS) & (nearest != rows)
+    def judge(state: int) -> tuple[float, np.ndarray]:
+        others, mixture = np.flatnonzero(alive & (np.arange(n) != state)), np.zeros(n)
+        mixture[others], precision = nearest_mixture(
+            profiles[state], profiles[others], 0.1 * overall + _FEW_MOLECULES / sizes[state]
+        )
+        parts = np.append(np.flatnonzero(mixture), state)
+        contrast = np.append(-mixture[parts[:-1]], 1)
+        excess, confirmed = contrast @ profiles[parts], contrast @ frequencies(blind[parts])
+        # Counting noise averages out over molecules, and the rest of a gene's variance only over cells.
+        inflation = weights + (1 - weights) * (units / cells)[parts, None]
+        noise = contrast**2 / sizes[parts] @ (profiles[parts] * inflation) @ precision
+        length, deviation = np.sqrt(excess**2 @ precision) + 1e-12, np.sqrt(units[state] / sizes[state])
+        seen, confirmed = length - np.sqrt(noise), (confirmed * excess @ precision - _NOISE_MARGIN * noise) / length
+        real = max(confirmed / _LEAST_CONFIRMED, seen / _BEYOND_DOUBT) / deviation
+        return min(real, seen / np.sqrt(LEAST_DRIFTS * drift + 1e-9)), mixture
 
-    settled = fate < 0
-    doubtful = np.flatnonzero((strength < 1) | same_cells)
-    for cluster in doubtful[np.argsort((strength + sizes / sizes.max())[doubtful], kind="stable")]:
-        if np.count_nonzero(fate != rows) > n // _ROUND_SHARE:
+    fate, stale, strength, mixtures = np.where(alive, np.arange(n), -1), alive, np.full(n, np.inf), np.zeros((n, n))
+    while alive.sum() > 1:
+        for state in np.flatnonzero(stale & alive):
+            strength[state], mixtures[state] = judge(state)
+        if strength[weakest := strength.argmin()] >= 1:
             break
-        parts = np.flatnonzero(found.mixtures[cluster, :n] > 0.15)
-        if not settled[cluster] and (fate[parts] == parts).all():
-            fate[cluster] = parts[0] if len(parts) == 1 and found.mixtures[cluster, parts[0]] > 0.6 else -1
-            settled[parts] = True
-    return fate
+        alive[weakest], strength[weakest], twin = False, np.inf, mixtures[weakest].argmax()
+        stale = mixtures[:, weakest] > 0.02
+        joins = alive[twin] and mixtures[weakest, twin] > _TWIN
+        fate[fate == weakest] = twin if joins else -1
+        if joins:
+            for one in plain, blind, units, cells, sizes:
+                one[twin] += one[weakest]
+            profiles[twin], stale[twin] = frequencies(plain[twin]), True
+    return without_gaps(fate[labels])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spotfield._core.field.background import Thresholds
 from spotfield._core.field.canvas import Canvas, gaussian_weights
 from spotfield._core.field.kde import kernel_size
 from spotfield._core.field.type_channels import (
@@ -23,7 +24,9 @@ from spotfield._core.field.type_channels import (
 )
 from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Molecules, Neighborhood
-from spotfield._core.type_map.sharpening import Layout, Occupied, believe, decide, find_occupied
+from spotfield._core.type_map.calibration import Calibration, one_pass_signs, sharpened_signs
+from spotfield._core.type_map.sharpening import Kin, Layout, Occupied, believe, decide, find_occupied
+from spotfield._core.type_map.surroundings import apply_prior, state_shares
 
 
 class _Round(NamedTuple):
@@ -39,9 +42,8 @@ _FIRST_WIDTH, _LAST_WIDTH, _LAST_WEIGHT = 0.92, 0.28, 12.0
 _CROWDING_WIDTH, TISSUE_WIDTH = 0.8, 1.25
 # A molecule counts for its crowding to the power of minus a damping, or deep cells would swallow faint neighbours.
 _ONE_PASS_DAMPING, _FIRST_DAMPING, _LEAST_CROWDING = 0.6, 0.42, 0.17
-# The log-odds that a label is right, from its lead over the runner-up and, if sharpened, from its wide kernel's support
-# and how well the panel tells types apart. Sharpening is sure of itself even where whole cells are mistaken.
-_ONE_PASS_ODDS, _SHARP_ODDS = (-0.9, 1.58), (-1.95, 0.44, 0.36, 0.75)
+# The prior from the surroundings: their width, the power of a state's share in them, and the share that any state has.
+_SURROUNDINGS, _PRIOR_POWER, _LEAST_SHARE = 8.0, 2.0, 0.08
 
 _CONVINCING = 5.0  # nats of evidence for a type, which make even a faint place tissue
 _REACH = 2.6
@@ -50,13 +52,10 @@ _REACH = 2.6
 @dataclass(frozen=True)
 class Recipe:
     bandwidth: float  # in pixels
-    n_types: int
-    n_channels: int  # channels past `n_types` are types that the reference lacks
+    types: np.ndarray  # by state
     sharpen: bool
-    separation: float  # log of the nats in a cell between a typical type and its nearest, from 1 to 2.5
-    crowding: float  # these three are molecules a pixel
-    least_tissue: float
-    surely_tissue: float
+    calibration: Calibration
+    thresholds: Thresholds
 
     @property
     def factor(self) -> int:
@@ -92,7 +91,8 @@ class BlockMapper:
 
     def __init__(self, grid: Grid, recipe: Recipe, table: np.ndarray) -> None:
         self.grid, self.recipe, self.table = grid, recipe, table
-        self.offsets = channel_offsets(recipe.n_channels)
+        self.offsets = channel_offsets(len(recipe.types))
+        self.kin = Kin.of(recipe.types)
         self.pixels, self.cells = Canvas(grid), Canvas(grid, recipe.factor)
 
     def _blur(self, source: np.ndarray, target: np.ndarray, width: float) -> np.ndarray:
@@ -110,17 +110,19 @@ class BlockMapper:
             inside = np.convolve(np.ones(len(density), np.float32), deep)[len(deep) // 2 :][: len(density)]
         return (density / (inside[:, None] * self.recipe.factor**2)).ravel()
 
-    def _log_relative(self, crowding: np.ndarray) -> np.ndarray:
-        return np.log(np.abs(crowding) * np.float32(1 / self.recipe.crowding) + np.float32(_LEAST_CROWDING))
+    def label(self, near: Neighborhood, block: Window) -> tuple[np.ndarray, np.ndarray]:
+        """States from 1, as (z, y, x), and the probability that the type of each is right."""
+        labels, signs = self.label_with_signs(near, block)
+        return labels, self.recipe.calibration.probability(labels, signs)
 
-    def label(self, near: Neighborhood, block: Window) -> tuple[np.ndarray, np.ndarray, Molecules]:
-        """Labels from 1 and their probabilities, as (z, y, x), and the molecules that were read."""
+    def label_with_signs(self, near: Neighborhood, block: Window) -> tuple[np.ndarray, np.ndarray]:
+        """States from 1, and the signs by which `Calibration` judges them."""
         recipe, cells, n_lanes = self.recipe, self.cells, len(self.offsets)
         molecules = near.gather(self.grid.box(block.grown(recipe.halo * recipe.factor)))
         labels = np.zeros((self.grid.planes, *block.shape), np.uint16)
-        found = np.zeros((3 if recipe.sharpen else 2, *labels.shape), np.float32)
+        found = np.zeros((4 if recipe.sharpen else 2, *labels.shape), np.float32)
         if not len(molecules):
-            return labels, found[0], molecules
+            return labels, found[1:]
         self.pixels.move(block.grown(recipe.margin * recipe.factor))
         cells.move(Window(*(edge // recipe.factor for edge in self.pixels.window)))
         layout, places = Layout.of(cells.shape, recipe.factor), cells.pixels(molecules.coords)
@@ -128,45 +130,32 @@ class BlockMapper:
         add_to_pixels(in_cell.ravel(), places, molecules.counts)
         crowding = self._density(in_cell, "crowding", _CROWDING_WIDTH)
         density = self._density(in_cell, "tissue", TISSUE_WIDTH)
+        usual, least_tissue, surely_tissue = recipe.thresholds.in_box(self.grid.box(block))
 
-        log_crowding = self._log_relative(crowding)
+        log_crowding = _log_relative(crowding, usual)
         damping = np.exp(log_crowding * -(_FIRST_DAMPING if recipe.sharpen else _ONE_PASS_DAMPING))
         evidence = cells.layer("wide", n_lanes, clear=True)
         weights = molecules.counts * damping.take(places, mode="clip")
         deposit(evidence.reshape(-1, n_lanes), places, molecules.genes, weights, self.table)
         width = _FIRST_WIDTH if recipe.sharpen else 1
         wide = self._blur(evidence, evidence, width)
-        to_nats, tops = (
-            kernel_size(width * recipe.bandwidth, self.grid.ndim) / recipe.factor**2,
-            highest(wide, self.offsets),
-        )
-        tissue = np.maximum(density / recipe.surely_tissue, tops * (to_nats / _CONVINCING) / damping)
-        tissue = np.minimum(tissue, np.minimum(density, 2 * crowding) / recipe.least_tissue)
+        to_nats = kernel_size(width * recipe.bandwidth, self.grid.ndim) / recipe.factor**2
+        tops = highest(wide, self.offsets)
+        tissue = np.maximum(density / surely_tissue, tops * (to_nats / _CONVINCING) / damping)
+        tissue = np.minimum(tissue, np.minimum(density, 2 * crowding) / least_tissue)
 
-        place = (tissue, layout, recipe.margin * recipe.factor, self.offsets)
-        if recipe.sharpen:
-            sums = exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)
-            first = in_cell.ravel() * np.exp(log_crowding * -_ROUNDS[0].damping)
-            share_out(wide, sums, first, cells.layer("pooled", n_lanes))
-            around, beliefs, occupied = self._sharpened(molecules, crowding, layout)
-            decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, labels, found)
-            least = np.float32(1e-6 * recipe.crowding)
-            lead, support = np.log((found[0] + least) / (np.maximum(found[1], 0) + least)), found[2]
-            support = np.log(np.maximum(support / (np.float32(1.001) - support), 1))
-            log_odds = _SHARP_ODDS[1] * lead + _SHARP_ODDS[2] * support
-            log_odds += _SHARP_ODDS[0] + _SHARP_ODDS[3] * recipe.separation
-        else:
-            decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)
-            log_odds = np.subtract(found[0], found[1], out=found[0])
-            np.minimum(log_odds, 1e6, out=log_odds)
-            log_odds *= to_nats
-            log_odds += 1
-            np.log(log_odds, out=log_odds)
-            log_odds *= _ONE_PASS_ODDS[1]
-            log_odds += _ONE_PASS_ODDS[0]
-        if recipe.n_channels > recipe.n_types:
-            labels[labels > recipe.n_types] = 0
-        return labels, _probability(labels > 0, log_odds), molecules
+        place = (tissue, layout, recipe.margin * recipe.factor, self.offsets, self.kin)
+        if not recipe.sharpen:
+            decide(wide, *place, wide, places[:0], tops[:0], wide, wide[None], labels, found)
+            return labels, one_pass_signs(found, to_nats)
+        sums = exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)
+        first, pooled = in_cell.ravel() * np.exp(log_crowding * -_ROUNDS[0].damping), cells.layer("pooled", n_lanes)
+        share_out(wide, sums, first, pooled)
+        shares = state_shares(pooled, _SURROUNDINGS * recipe.bandwidth / recipe.factor)
+        apply_prior(wide, (shares + np.float32(_LEAST_SHARE)) ** np.float32(_PRIOR_POWER), first, pooled)
+        around, beliefs, occupied = self._sharpened(molecules, crowding, usual, layout)
+        decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, shares, labels, found)
+        return labels, sharpened_signs(found, usual)
 
     def _stencil(self) -> np.ndarray:
         """The weights of a pixel's own, side and corner beliefs, against the blurred beliefs of a cell."""
@@ -175,7 +164,7 @@ class BlockMapper:
         return (height * np.exp(-np.arange(3) / (2 * sigma**2))).astype(np.float32)
 
     def _sharpened(
-        self, molecules: Molecules, crowding: np.ndarray, layout: Layout
+        self, molecules: Molecules, crowding: np.ndarray, usual: float, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, Occupied]:
         """The beliefs around the occupied pixels and their own, from the cells' first ones in the layer "pooled"."""
         recipe, n_lanes = self.recipe, len(self.offsets)
@@ -188,8 +177,8 @@ class BlockMapper:
         exponentiate(own, highest(own, self.offsets), self.offsets, _OWN_POWER)
 
         pooled = self.cells.layer("pooled", n_lanes)
-        log_crowding = self._log_relative(occupied.crowding)
-        floor = _FLOOR * recipe.crowding * recipe.factor**2
+        log_crowding = _log_relative(occupied.crowding, usual)
+        floor = _FLOOR * usual * recipe.factor**2
         for step in _ROUNDS:
             around = self._blur(pooled, self.cells.layer("around", n_lanes), step.width)
             pooled = self.cells.layer("pooled", n_lanes, clear=step is not _ROUNDS[-1])
@@ -200,8 +189,5 @@ class BlockMapper:
         return around, beliefs, occupied
 
 
-def _probability(labelled: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
-    """In place, as each pass over a block counts."""
-    np.exp(np.negative(log_odds, out=log_odds), out=log_odds)
-    log_odds += 1
-    return np.divide(labelled, log_odds, out=log_odds)
+def _log_relative(crowding: np.ndarray, usual: float) -> np.ndarray:
+    return np.log(np.abs(crowding) * np.float32(1 / usual) + np.float32(_LEAST_CROWDING))

@@ -14,16 +14,16 @@ from spotfield._core.runtime.simd import (
     LANES,
     lane_max,
     lane_sum,
+    lanes_of,
     load,
     maximum,
-    minimum,
     multiply_add,
-    replace_equal,
     splat,
     store,
     tag_of,
     tagged,
 )
+from spotfield._core.type_map.surroundings import PATCH
 
 
 class Layout(NamedTuple):
@@ -151,6 +151,20 @@ def believe(
                 store(pooled, at, load(pooled, at) + value)
 
 
+class Kin(NamedTuple):
+    """For each state, the states of its type."""
+
+    starts: np.ndarray
+    members: np.ndarray
+    hidden: np.ndarray  # states by lanes: what to add to a pixel's channels so that only other types can win
+
+    @classmethod
+    def of(cls, types: np.ndarray) -> "Kin":
+        same = types[:, None] == types
+        starts = np.append(0, np.cumsum(same.sum(axis=1)))
+        return cls(starts, np.nonzero(same)[1].astype(np.uint32), lanes_of(same * NEVER))
+
+
 @kernel
 def decide(
     layer: np.ndarray,
@@ -158,29 +172,34 @@ def decide(
     layout: Layout,
     margin: int,
     offsets: np.ndarray,
+    kin: Kin,
     beliefs: np.ndarray,
     numbers: np.ndarray,
     stencil: np.ndarray,
     support: np.ndarray,
+    shares: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,
 ) -> None:
     """Label, from 1, each pixel inside the `margin` where `tissue` is above 1, with the best channel of `layer`.
 
-    With a `stencil` of weights for the centre, sides and corners, the `beliefs` of the nine pixels there are added.
-    `found` gets the best and the second-best value, and the label's value in `support`.
+    `found` gets that channel's value and the best of any other type. With a `stencil` of weights for the centre, sides
+    and corners, the `beliefs` of the nine pixels there are added, and `found` has sums over the label's type instead:
+    of the values, then the other type's, then of the cell's `support` and of the patch's `shares`.
     """
     width, line_length = len(offsets), layout.width * layout.factor
+    values = np.empty(width, np.float32)
     for z in range(labels.shape[0]):
         for row in range(labels.shape[1]):
             y = row + margin
             line = (z * layout.height * layout.factor + y) * line_length + margin
             first_line, along = (z * layout.height + layout.corners[y]) * layout.width, layout.shares[y]
+            patch_row = y // (layout.factor * PATCH)
             for column in range(labels.shape[2]):
                 first, across = first_line + layout.corners[column + margin], layout.shares[column + margin]
                 if _scalar_between(tissue, first, layout.width, across, along) <= 1:
                     continue
-                best = second = splat(NEVER)
+                best = rival = splat(NEVER)
                 for lane in range(0, width, LANES):
                     at = first * width + lane
                     value = _between(layer, at, width, layout.width * width, splat(across), splat(along))
@@ -194,11 +213,24 @@ def decide(
                             corners += load(beliefs, numbers[np.uint64(pixel)] * width + lane)
                         value = multiply_add(load(beliefs, numbers[centre] * width + lane), splat(stencil[0]), value)
                         value = multiply_add(sides, splat(stencil[1]), multiply_add(corners, splat(stencil[2]), value))
-                    value = tagged(value + load(offsets, lane), lane)
-                    best, second = maximum(best, value), maximum(second, minimum(best, value))
-                top = lane_max(best)
-                labels[z, row, column], found[0, z, row, column] = tag_of(top) + 1, top
-                found[1, z, row, column] = lane_max(replace_equal(best, splat(top), second))
+                    value += load(offsets, lane)
+                    store(values, lane, value)
+                    best = maximum(best, tagged(value, lane))
+                state = tag_of(lane_max(best))
+                for lane in range(0, width, LANES):
+                    rival = maximum(rival, load(values, lane) + load(kin.hidden, state * width + lane))
+                labels[z, row, column] = state + 1
+                found[0, z, row, column], found[1, z, row, column] = values[state], lane_max(rival)
                 if len(stencil):
                     cell = first + (across > 0.5) + (along > 0.5) * layout.width
-                    found[2, z, row, column] = support[cell, tag_of(top)]
+                    patch_column = np.uint32(layout.corners[column + margin]) // PATCH
+                    own = supported = shared = np.float32(0)
+                    for index in range(kin.starts[state], kin.starts[state + 1]):
+                        own += values[kin.members[index]]
+                        supported += support[cell, kin.members[index]]
+                        shared += shares[patch_row, patch_column, kin.members[index]]
+                    found[0, z, row, column], found[2, z, row, column], found[3, z, row, column] = (
+                        own,
+                        supported,
+                        shared,
+                    )

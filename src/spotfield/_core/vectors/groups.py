@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.runtime.arrays import row_blocks, standardize
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.threads import serial_blas
 
 NOISE = -1
@@ -14,28 +15,42 @@ _K_MEANS_ROUNDS = 10
 
 def label_sums(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
     """The sum of the dense or sparse rows with each label from 0 up."""
-    sizes = np.bincount(labels[labels >= 0], minlength=n_labels or 0)
-    means = centroids(vectors, labels, n_labels)
-    return means * sizes[:, None].astype(means.dtype)
+    sums = np.zeros((max(n_labels or 0, labels.max(initial=NOISE) + 1), vectors.shape[1]))
+    if sparse.issparse(vectors):
+        rows = vectors.tocsr()
+        _add_rows(rows.indptr, rows.indices, rows.data, labels.astype(np.int64, copy=False), sums)
+    else:
+        kept = np.flatnonzero(labels >= 0)
+        sums += (
+            sparse.csr_array((np.ones(len(kept), np.float32), (labels[kept], kept)), (len(sums), len(labels))) @ vectors
+        )
+    return sums
 
 
-def number_by_size(labels: np.ndarray, min_size: int = 1) -> np.ndarray:
-    """Renumber clusters from the largest down; those under ``min_size`` become noise, unless all are."""
-    sizes = np.bincount(labels[labels >= 0], minlength=1)
-    order = np.argsort(-sizes, kind="stable")
-    order = order[sizes[order] >= (min_size if sizes.max() >= min_size else 1)]
-    numbers = np.full(len(sizes) + 1, NOISE, np.int32)
-    numbers[order] = np.arange(len(order))
-    return numbers[labels]
+@kernel
+def _add_rows(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, labels: np.ndarray, sums: np.ndarray
+) -> None:
+    for row, label in enumerate(labels):
+        for at in range(starts[row], starts[row + 1] if label >= 0 else 0):
+            sums[label, columns[at]] += values[at]
 
 
 def centroids(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_labels: int | None = None) -> np.ndarray:
-    """The mean of the dense or sparse rows with each label from 0 up; zero where there is none."""
-    rows = np.flatnonzero(labels >= 0)
-    sizes = np.bincount(labels[rows], minlength=n_labels or 0)
-    weights = (1 / sizes[labels[rows]]).astype(np.result_type(vectors.dtype, np.float32))
-    means = sparse.csr_array((weights, (labels[rows], rows)), (len(sizes), len(labels))) @ vectors
-    return means.toarray() if sparse.issparse(means) else np.asarray(means)
+    """The mean of those rows; zero where there is none."""
+    sums = label_sums(vectors, labels, n_labels)
+    sizes = np.bincount(labels[labels >= 0], minlength=len(sums))
+    return (sums / np.maximum(sizes, 1)[:, None]).astype(np.result_type(vectors.dtype, np.float32))
+
+
+def number_by_size(labels: np.ndarray, min_size: int = 0, weights: np.ndarray | None = None) -> np.ndarray:
+    """Renumber clusters from the largest down; those under ``min_size`` become noise, unless all are."""
+    sizes = np.bincount(labels + 1, weights, 2)[1:]
+    order = np.argsort(-sizes, kind="stable")
+    order = order[np.isin(order, labels) & (sizes[order] >= min_size * (sizes.max() >= min_size))]
+    numbers = np.full(len(sizes) + 1, NOISE, np.int32)
+    numbers[order] = np.arange(len(order))
+    return numbers[labels]
 
 
 def correlations(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

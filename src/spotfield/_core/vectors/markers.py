@@ -1,9 +1,14 @@
 """Scores of how well each gene marks each group."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
+from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.vectors.groups import centroids
+
+_MARKERS_SHOWN = 3
 
 
 def cell_scores(vectors: np.ndarray | sparse.csr_array, labels: np.ndarray, n_groups: int) -> np.ndarray:
@@ -30,3 +35,19 @@ def top_markers(scores: np.ndarray, n_genes: int) -> tuple[np.ndarray, np.ndarra
     genes = np.argsort(-scores, axis=1, kind="stable")[:, : int(n_genes)]
     rows, ranks = np.nonzero(np.take_along_axis(scores, genes, axis=1) > 0)
     return rows, genes[rows, ranks]
+
+
+def marker_texts(profiles: np.ndarray, genes: Sequence[str]) -> list[str]:
+    """Each profile's best few markers, for a legend. A lone profile has its commonest genes."""
+    rows, columns = top_markers(profile_scores(profiles), _MARKERS_SHOWN)
+    return [", ".join(genes[column] for column in columns[rows == row]) for row in range(len(profiles))]
+
+
+def marker_levels(means: np.ndarray, markers: np.ndarray) -> np.ndarray:
+    """How far each row shows the columns `markers`: 0 at the usual row's level, and 1 at the highest row's.
+
+    A gene that no row has at three times the usual level marks none of them, and counts for less.
+    """
+    shares = frequencies(means)[:, markers]
+    usual, highest = np.quantile(shares, 0.3, axis=0), shares.max(axis=0)
+    return ((shares - usual) / np.maximum(highest - usual, 2 * usual + 1e-12)).clip(0).mean(axis=1)

@@ -14,18 +14,24 @@ Metric = Literal["correlation", "euclidean"]
 
 _PCA_ROWS = 5_000
 _EXACT_COLUMNS = 480  # beyond which a random projection is faster
+_SPARE_AXES, _POWER_STEPS = 8, 4
 
 
-def principal_axes(matrix: np.ndarray | sparse.csr_matrix, n_axes: int, rng: np.random.Generator) -> np.ndarray:
-    """Columns by axes, the strongest first. The rows are taken as they are, so centre them for a PCA."""
+def principal_axes(
+    matrix: np.ndarray | sparse.csr_matrix, n_axes: int, rng: np.random.Generator, centre: np.ndarray | None = None
+) -> np.ndarray:
+    """Columns by axes, the strongest first, of the rows less any `centre`. A wide matrix stays sparse."""
+    centre = np.zeros(matrix.shape[1], np.float32) if centre is None else centre
     with serial_blas():
         if matrix.shape[1] <= _EXACT_COLUMNS:
-            products = matrix.T @ matrix
-            products = products.toarray() if sparse.issparse(products) else products
-            return linalg.eigh(products)[1][:, ::-1][:, :n_axes].copy()
-        from sklearn.utils.extmath import randomized_svd
-
-        return randomized_svd(matrix, n_axes, n_iter=3, random_state=int(rng.integers(2**31)))[2].T
+            rows = (matrix.toarray() if sparse.issparse(matrix) else matrix) - centre
+            return linalg.eigh(rows.T @ rows)[1][:, ::-1][:, :n_axes].copy()
+        axes = rng.standard_normal((matrix.shape[1], min(n_axes + _SPARE_AXES, *matrix.shape)), np.float32)
+        for _ in range(_POWER_STEPS):
+            scores = matrix @ axes - centre @ axes
+            axes = np.linalg.qr(matrix.T @ scores - np.outer(centre, scores.sum(axis=0)))[0]
+        scores = matrix @ axes - centre @ axes
+        return axes @ linalg.eigh(scores.T @ scores)[1][:, ::-1][:, :n_axes]
 
 
 def embed(vectors: np.ndarray, *, metric: Metric, n_components: int = 50, rng: np.random.Generator) -> np.ndarray:

@@ -40,13 +40,18 @@ def our_tables(sdata: SpatialData) -> list[AnnData]:
     return [record.table for record in results(sdata) if record.table is not None]
 
 
-def colors_for(sdata: SpatialData, names: Sequence[str], column: str = "cell_type") -> list[str]:
-    """A colour for each name: the one that it has in another result of ours, else a new one."""
+def colors_for(
+    sdata: SpatialData, names: Sequence[str], column: str = "cell_type", fresh: Sequence[str] | None = None
+) -> list[str]:
+    """A colour for each name: the one that it has in another result of ours, else its `fresh` one or a new one."""
     colors: dict[str, str] = {}
     for table in our_tables(sdata):
         for name, color in stored_colors(table, column).items():
             if name in names and name not in colors and color not in colors.values():
                 colors[name] = color
+    for name, color in zip(names, fresh or (), strict=False):
+        if color not in colors.values():
+            colors.setdefault(name, color)
     new = [name for name in names if name not in colors]
     taken = [color for color in colors.values() if color.startswith("#")]
     colors.update(zip(new, distinct_colors(len(new), taken), strict=True))
@@ -58,34 +63,39 @@ def label_dtype(n_classes: int) -> type:
     return np.uint8 if n_classes < 256 else np.uint16
 
 
+def class_table(
+    key: str,
+    column: str,
+    names: Sequence[str],
+    X: Any,
+    var_names: Sequence[str],
+    colors: Sequence[str],
+    obs: Mapping[str, Any],
+) -> AnnData:
+    """The table of the labels `key`, whose value i + 1 is ``names[i]``."""
+    rows = {"label": np.arange(1, len(names) + 1, dtype=np.int32), column: pd.Categorical(names, categories=names)}
+    obs = pd.DataFrame({**rows, **obs}, index=rows["label"].astype(str))
+    table = AnnData(X, obs=obs, var=pd.DataFrame(index=list(var_names)), uns={f"{column}_colors": np.array(colors)})
+    return annotating(table, key, "label")
+
+
 def store_class_map(
     sdata: SpatialData,
     key: str,
     record: Record,
     raster: Raster,
     frame: Frame,
+    table: AnnData,
     *,
-    names: Sequence[str],
-    column: str,
-    X: np.ndarray,
-    var_names: Sequence[str],
-    obs: Mapping[str, Any] | None = None,
     score: np.ndarray | None = None,
-    content: Any = None,
-) -> Record:
-    """Add labels `key`, whose value i + 1 is ``names[i]``, their table and, if given, the image ``{key}_score``."""
-    rows = {"label": np.arange(1, len(names) + 1, dtype=np.int32), column: pd.Categorical(names, categories=names)}
-    table = AnnData(
-        X,
-        obs=pd.DataFrame({**rows, **(obs or {})}, index=rows["label"].astype(str)),
-        var=pd.DataFrame(index=list(var_names)),
-        uns={f"{column}_colors": np.array(colors_for(sdata, names, column))},
-    )
+    companions: Mapping[str, Any] | None = None,
+) -> None:
+    """Add labels `key`, their `class_table` and, if given, the image ``{key}_score`` and further elements."""
     record.geometry = {"grid": asdict(raster.grid), "frame": frame.to_dict()}
     elements = {key: as_labels(raster, frame)}
     if score is not None:
         elements[f"{key}_score"] = as_image(score[None], ["score"], raster.grid, frame)
-    return store(sdata, key, record, annotating(table, key, "label"), elements, content=[content, list(names)])
+    store(sdata, key, record, table, elements | dict(companions or {}), content=[table.X, table.obs])
 
 
 @dataclass
@@ -97,10 +107,18 @@ class ClassMap:
     grid: Grid  # in µm
     frame: Frame
     table: AnnData
+    column: str  # that has the names
     names: dict[int, str]  # by label, in the table's order
     colors: dict[str, str]  # by name
     score: DataArray | None  # lazy, (z,) y, x
     result: Record | None  # None for a user's own map
+
+    @property
+    def captions(self) -> dict[str, str]:
+        """By name, the name with its markers."""
+        markers = self.table.obs.get("markers", [""] * len(self.names)) if self.result else [""] * len(self.names)
+        pairs = zip(self.names.values(), markers, strict=True)
+        return {name: name if genes in name else f"{name}: {genes}" for name, genes in pairs}
 
     def raster(self) -> Raster:
         return Raster(self.grid, computed(self.array.data))
@@ -195,7 +213,8 @@ def read_class_map(
                 f"`pixel_size` is for your own maps; a pixel of {key!r} is {grid.pixel_size:g} µm. Leave it out."
             )
         score = next((finest(sdata.images[name])[0] for name in result.elements if name in sdata.images), None)
+    column = "state" if result and key != result.key else column
     names = dict(zip(table.obs["label"].astype(int).tolist(), map(str, table.obs[column]), strict=True))
     distinct = list(dict.fromkeys(names.values()))
     colors = stored_colors(table, column) or dict(zip(distinct, colors_for(sdata, distinct, column), strict=True))
-    return ClassMap(key, finest(element), grid, frame, table, names, colors, score, result)
+    return ClassMap(key, finest(element), grid, frame, table, column, names, colors, score, result)

@@ -21,21 +21,21 @@ _LONGEST_LOOKUP = 2**22
 _LARGEST_CHUNK = 2**22
 
 
-def _named_labels(class_map: ClassMap, column: str) -> dict[int, str]:
+def _named_labels(class_map: ClassMap) -> dict[int, str]:
     obs = class_map.table.obs
-    unnamed = set(obs["label"][obs[column].isna()].astype(int))
+    unnamed = set(obs["label"][obs[class_map.column].isna()].astype(int))
     return {label: name for label, name in class_map.names.items() if label > 0 and label not in unnamed}
 
 
-def class_names(*class_maps: ClassMap, column: str = "cell_type") -> list[str]:
+def class_names(*class_maps: ClassMap) -> list[str]:
     """The distinct names of some maps, in the order of their tables."""
-    return list(dict.fromkeys(name for one in class_maps for name in _named_labels(one, column).values()))
+    return list(dict.fromkeys(name for one in class_maps for name in _named_labels(one).values()))
 
 
-def read_classes(class_map: ClassMap, names: Sequence[str], column: str = "cell_type") -> Raster:
+def read_classes(class_map: ClassMap, names: Sequence[str]) -> Raster:
     """The map with i + 1 for ``names[i]``, and 0 for background and for labels that have no name."""
     number_of = {name: number for number, name in enumerate(names, 1)}
-    named = sorted(_named_labels(class_map, column).items())
+    named = sorted(_named_labels(class_map).items())
     labels = np.array([0, *(label for label, _ in named)])
     numbers = np.array([0, *(number_of[name] for _, name in named)], label_dtype(len(names)))
     if labels[-1] < _LONGEST_LOOKUP:

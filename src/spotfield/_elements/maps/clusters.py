@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from natsort import natsorted
+from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_choice, listed
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.class_maps import colors_for, our_tables, read_class_map, stored_colors
-from spotfield._elements.maps.colors import distinct_colors
+from spotfield._elements.maps.colors import distinct_colors, related_colors
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.lookup import lookup
 from spotfield._elements.store.record import Record
@@ -27,20 +28,24 @@ GroupBy = Literal["cell_type", "cluster"]
 BEFORE_ANNOTATION = "before_annotation"
 #: Outliers that a rescue has put back to use.
 RESCUED_OUTLIER = "rescued_outlier"
+#: The name under which a row was rescued, which stays its state whatever it is called later.
+RESCUED = "rescued"
 
 
 def forget_clusters(table: AnnData) -> None:
     """Remove what clustering and curation added to a table of maxima."""
-    for column in ("cluster", "outlier", "cell_type", BEFORE_ANNOTATION, RESCUED_OUTLIER):
+    for column in ("state", "cluster", "outlier", "cell_type", RESCUED, BEFORE_ANNOTATION, RESCUED_OUTLIER):
         if column in table.obs:
             del table.obs[column]
         table.uns.pop(f"{column}_colors", None)
 
 
 def as_groups(names: Any) -> pd.Categorical:
-    """A name or a missing value for each row, as text categories in natural order."""
+    """A name or a missing value for each row, as text categories: in their order if they have one, else natural."""
     groups = pd.Categorical(names).remove_unused_categories()
     groups = groups.rename_categories([str(name) for name in groups.categories])
+    if isinstance(getattr(names, "dtype", None), pd.CategoricalDtype):
+        return groups
     return groups.reorder_categories(natsorted(groups.categories))
 
 
@@ -99,6 +104,11 @@ class Clusters:
         return np.asarray(self.table.layers["normalized"])
 
     @property
+    def counts(self) -> sparse.csr_matrix:
+        """The vectors on the scale of counts."""
+        return sparse.csr_matrix(self.table.X * np.float32(self.result.params["count_scale"]))
+
+    @property
     def outlier(self) -> np.ndarray:
         return self.table.obs["outlier"].to_numpy(bool)
 
@@ -137,6 +147,12 @@ class Clusters:
         shared = self.signatures(groups, normalized=True).loc[:, list(reference["genes"])]
         return pd.DataFrame(correlations(shared.to_numpy(), reference["profiles"]), shared.index, reference["names"])
 
+    def set_clusters(self, names: np.ndarray, order: np.ndarray) -> None:
+        """Store a cluster for each row, which is its cell type too. `order` has relatives side by side."""
+        groups, colors = as_groups(names), np.array(related_colors(order))
+        self.table.obs["cluster"], self.table.obs["cell_type"] = groups, groups.copy()
+        self.table.uns["cluster_colors"], self.table.uns["cell_type_colors"] = colors, colors.copy()
+
     @contextmanager
     def curating(self) -> Iterator[None]:
         """If the block fails, put back the table's columns and record, and the object's elements."""
@@ -159,9 +175,10 @@ class Clusters:
 
     def _inherited_colors(self, cell_types: pd.Categorical) -> list[str]:
         """A name keeps the colour that it has anywhere; a new one takes that of the type that it mostly replaces."""
-        known = stored_colors(self.table, "cluster")
-        for table in [*our_tables(self.sdata), self.table]:
+        known: dict[str, str] = {}
+        for table in our_tables(self.sdata):
             known |= stored_colors(table, "cell_type")
+        known |= stored_colors(self.table, "cluster") | stored_colors(self.table, "cell_type")
         names = list(cell_types.categories)
         overlap = pd.DataFrame({"new": cell_types, "old": self.groups()}).value_counts()
         colors: dict[str, str] = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _FIRST = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#17becf", "#e377c2", "#bcbd22", "#8c564b")
+_LIGHTNESSES, _CHROMA = (0.66, 0.85, 0.5), 0.2
 
 
 def _oklab(rgb: np.ndarray) -> np.ndarray:
@@ -12,14 +13,32 @@ def _oklab(rgb: np.ndarray) -> np.ndarray:
     return np.cbrt(cones) @ np.array([[0.210, 0.794, -0.004], [1.978, -2.429, 0.451], [0.026, 0.783, -0.809]]).T
 
 
-def distinct_colors(n: int, taken: Sequence[str] = ()) -> list[str]:
-    """`n` hex colours, each as far as can be from those before it and from `taken`, visible on black and on white."""
-    chosen = [color for color in _FIRST if color not in taken][:n]
+def _palette() -> tuple[np.ndarray, np.ndarray]:
+    """Colours that show on black and on white, as RGB and in Oklab."""
     levels = np.arange(15, 256, 16)
     rgb = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(-1, 3)
     lab = _oklab(rgb)
     vivid = (lab[:, 0] > 0.42) & (lab[:, 0] < 0.9) & (np.hypot(lab[:, 1], lab[:, 2]) > 0.05)
-    rgb, lab = rgb[vivid], lab[vivid]
+    return rgb[vivid], lab[vivid]
+
+
+def related_colors(order: np.ndarray) -> list[str]:
+    """A hex colour for each group. Hues go round in this `order`, and neighbours in it differ in lightness."""
+    rgb, lab = _palette()
+    colors, free = [""] * len(order), np.zeros(len(rgb))
+    for position, group in enumerate(order):
+        hue = 0.5 + 2 * np.pi * position / len(order)
+        wanted = _LIGHTNESSES[position % len(_LIGHTNESSES)], _CHROMA * np.cos(hue), _CHROMA * np.sin(hue)
+        nearest = (((lab - wanted) ** 2) @ (2, 1, 1) + free).argmin()
+        colors[group] = "#" + bytes(rgb[nearest].tolist()).hex()
+        free[nearest] += 1
+    return colors
+
+
+def distinct_colors(n: int, taken: Sequence[str] = ()) -> list[str]:
+    """`n` hex colours, each as far as can be from those before it and from `taken`, visible on black and on white."""
+    chosen = [color for color in _FIRST if color not in taken][:n]
+    rgb, lab = _palette()
     distance = np.full(len(rgb), np.inf)
     pending = [*taken, *chosen]
     while len(chosen) < n:

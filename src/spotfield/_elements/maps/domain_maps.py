@@ -9,7 +9,7 @@ import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Grid, Raster, count_labels
-from spotfield._elements.maps.class_maps import ClassMap, read_class_map, store_class_map
+from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, read_class_map, store_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
 from spotfield._elements.store.fingerprints import to_json
 from spotfield._elements.store.freshness import is_cropped
@@ -31,19 +31,10 @@ def store_domains(
     """Add domains on the grid of the map `like`. `pixels` is domains by classes, background first."""
     record.model["spacing"] = np.array(spacing(like))
     pixel_area, in_cells = record.model["spacing"].prod(), pixels[:, 1:].sum(axis=1)
-    store_class_map(
-        sdata,
-        key,
-        record,
-        Raster(like.grid, labels),
-        like.frame,
-        names=names,
-        column="domain",
-        X=pixels[:, 1:] / np.maximum(in_cells, 1)[:, None],
-        var_names=types,
-        obs={"area": pixels.sum(axis=1) * pixel_area, "cell_area": in_cells * pixel_area},
-        content=pixels,
-    )
+    shares = pixels[:, 1:] / np.maximum(in_cells, 1)[:, None]
+    obs = {"area": pixels.sum(axis=1) * pixel_area, "cell_area": in_cells * pixel_area}
+    table = class_table(key, "domain", names, shares, types, colors_for(sdata, names, "domain"), obs)
+    store_class_map(sdata, key, record, Raster(like.grid, labels), like.frame, table)
 
 
 def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_domains: int) -> np.ndarray:

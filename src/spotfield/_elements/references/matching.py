@@ -12,7 +12,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from spotfield._core.runtime.checks import listed
-from spotfield._core.signatures.efficiencies import corrected_for
+from spotfield._core.signatures.reference import corrected_for
 from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
@@ -58,7 +58,7 @@ class Reference:
         if self.cells is not None and model.method == "sctransform":
             counts, types = self.cells
             return centroids(fit_normalization(counts).apply(counts), types, len(self.names))
-        profiles, _ = corrected_for(self.profiles, sparse.csr_matrix(vectors)[:, self.positions])
+        profiles = corrected_for(self.profiles, sparse.csr_matrix(vectors)[:, self.positions])[0]
         return model.apply_to_profiles(profiles, self.positions)
 
 

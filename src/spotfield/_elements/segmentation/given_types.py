@@ -10,7 +10,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
 from spotfield._core.runtime.checks import listed
-from spotfield._core.signatures.efficiencies import likeliest_reference_types
+from spotfield._core.signatures.reference import likeliest_reference_types
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.class_pixels import provenance
 from spotfield._elements.references.matching import Reference
