@@ -19,6 +19,7 @@ from spotfield._core.signatures.labelling import ratios_of, relabel
 from spotfield._core.signatures.noise import gene_weights, measure_drift, measure_scatter
 from spotfield._core.signatures.pruning import prune
 from spotfield._core.signatures.rare_states import add_rare_states
+from spotfield._core.signatures.splitting import halved
 from spotfield._core.signatures.tree import build_tree, tree_of_profiles
 from spotfield._core.signatures.units import Units
 from spotfield._core.vectors.groups import label_sums, number_by_size
@@ -93,10 +94,8 @@ class Evidence:
         blocks = np.unique(self.units.places[:, :2] // _BLOCK @ (1, 2**20), return_inverse=True)[1]
         self.counts = scaled(self.counts, blocks, 1 / fit_efficiencies(self.counts, blocks, labels, self.drift))
 
-    def pruned(self, labels: np.ndarray) -> np.ndarray:
-        labels = prune(
-            self.counts, relabel(self.counts, labels, _ROUNDS), self.weights, self.units.touching, self.drift
-        )
+    def pruned(self, labels: np.ndarray, rounds: int = _ROUNDS) -> np.ndarray:
+        labels = prune(self.counts, relabel(self.counts, labels, rounds), self.weights, self.units.touching, self.drift)
         return relabel(self.counts, labels, 0)
 
     def sample_ratios(self, ratios: np.ndarray) -> np.ndarray:
@@ -111,7 +110,9 @@ class Evidence:
         clean, _ = fit_admixture(counts, labels, units.touching @ sparse.diags(depth) @ one_hot(labels))
         links, overall = np.zeros((len(pooled), len(pooled))), frequencies(pooled.sum(axis=0) + 0.5)
         np.add.at(links, (labels[self.rows][:, None], labels[self.rows][self.nearest]), 1)
-        tree = build_tree(pooled, clean, links, self.drift, measure_scatter(weights, overall, depth.mean()))
+        tree = build_tree(
+            pooled, clean, np.bincount(labels), links, self.drift, measure_scatter(weights, overall, depth.mean())
+        )
         # The map sees admixture too, so it gets the uncleaned profiles.
         ratios = self.sample_ratios(ratios_of(pooled, overall))
         by_sample = weights / (frequencies(label_sums(units.counts, units.samples)) @ weights)[:, None]
@@ -124,7 +125,8 @@ def find_states(evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
     """Each unit's state."""
     labels = relabel(evidence.counts, evidence.on_all(candidates.candidate_states(evidence.nearest, rng)), 0)
     evidence.level_blocks(labels)
-    labels = evidence.pruned(evidence.pruned(labels))
+    labels = evidence.pruned(labels)
+    labels = evidence.pruned(evidence.pruned(halved(evidence.counts, labels, rng), 2 * _ROUNDS))
     return add_rare_states(evidence.counts, labels, evidence.units.touching, evidence.drift)
 
 

@@ -19,6 +19,7 @@ _NOISE_MARGIN = 1.5
 _BEYOND_DOUBT = 4.0  # standard deviations that no choice of units reaches by chance; one marker alone may show these
 LEAST_CELLS = 5
 _FEW_MOLECULES = 5  # genes with fewer than this in a state are mostly noise, and weigh less
+_MOST_PARTS = 30  # the likest states, of which a mixture is sought
 _TWIN = 0.7  # a state that is this much one other state joins it; any other mixture is shared out
 
 
@@ -50,10 +51,12 @@ def prune(
     plain, blind = label_sums(counts, labels) + 1e-6, blind_counts(counts, labels) + 1e-6
     units, cells, overall = np.bincount(labels), cells_in(labels, touching), frequencies(plain.sum(axis=0))
     profiles, sizes, n = frequencies(plain), plain.sum(axis=1), len(units)
+    likeness = np.sqrt(profiles) @ np.sqrt(profiles).T
     alive = cells >= min(LEAST_CELLS, cells.max())
 
     def judge(state: int) -> tuple[float, np.ndarray]:
         others, mixture = np.flatnonzero(alive & (np.arange(n) != state)), np.zeros(n)
+        others = others[np.argsort(-likeness[state, others], kind="stable")[:_MOST_PARTS]]
         mixture[others], precision = nearest_mixture(
             profiles[state], profiles[others], 0.1 * overall + _FEW_MOLECULES / sizes[state]
         )

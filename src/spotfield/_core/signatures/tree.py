@@ -9,13 +9,16 @@ from spotfield._core.vectors.groups import label_sums
 
 # States of one type lie at most this far apart: so many times the drift from place to place within a state, plus so
 # many times the scatter from cell to cell. In a tissue without either, every state is a type.
-_DRIFTS_A_TYPE, _SCATTERS_A_TYPE = 7.0, 0.45
+_DRIFTS_A_TYPE, _SCATTERS_A_TYPE = 7.0, 0.35
 # And either they are a continuum, with this many times the look-alikes between them that chance would give,
 _LINKED = 1.7
 # or cleaning leaves at most this share of their distance, which was then their surroundings.
 _LEFT_BY_CLEANING = 0.6
 _CHANCE_LINKS = 0.3  # added to all, so that unlinked branches join in the order of their distance
-_LARGE = 0.1  # of all links. Larger branches count as this, or chance alone would keep an abundant type in pieces
+_LARGE = 0.2  # of all links. Larger branches count as this, or chance alone would keep an abundant type in pieces
+# Where cells vary much, a few of them differ from the rest by chance. Two branches count as half as far apart if the
+# smaller has this many units for each square of the scatter.
+_UNITS_A_SCATTER = 16.0
 _FEW_LINKS = 15  # one unit's: added to chance, so that one unit cannot join two rare states
 
 
@@ -25,32 +28,43 @@ def _distances(counts: np.ndarray) -> np.ndarray:
     return np.maximum(8 * (1 - roots @ roots.T), 1e-9)
 
 
-def build_tree(raw: np.ndarray, clean: np.ndarray, links: np.ndarray, drift: float, scatter: float) -> np.ndarray:
+def build_tree(
+    raw: np.ndarray, clean: np.ndarray, sizes: np.ndarray, links: np.ndarray, drift: float, scatter: float
+) -> np.ndarray:
     """A SciPy linkage in which the branches under a height of 1 are the types.
 
     `raw` and `clean` are counts by state and gene, before and after cleaning; `links` counts look-alikes by pair.
     """
     n, width = len(raw), _DRIFTS_A_TYPE * drift + _SCATTERS_A_TYPE * scatter + 1e-3
     before, after, links = _distances(raw), _distances(clean), links + links.T + 1e-6
-    degrees, total, masses = links.sum(axis=1), links.sum(), np.sqrt(clean.sum(axis=1))
-    alive, nodes, leaves, merges = np.ones(n, bool), np.arange(n), np.ones(n), np.zeros((n - 1, 4))
+    masses, units, leaves = np.sqrt(clean.sum(axis=1)), sizes.astype(float), np.ones(n)
+    alive, nodes, merges = np.ones(n, bool), np.arange(n), np.zeros((n - 1, 4))
     for step in range(n - 1):
-        gap = (_LINKED + _CHANCE_LINKS) / (
-            links / (np.outer(*[np.minimum(degrees, _LARGE * total)] * 2) / total + _FEW_LINKS) + _CHANCE_LINKS
-        )
         # Cleaning pushes neighbours in a gradient apart, so their distance is taken half-way.
-        continuum = np.maximum(np.sqrt(before * after) / width, gap)
+        continuum = np.maximum(np.sqrt(before * after) / width, _gaps(links, alive))
         surroundings = np.maximum(after / width, after / before / _LEFT_BY_CLEANING)
-        heights = np.where(np.outer(alive, alive) & ~np.eye(n, dtype=bool), np.minimum(continuum, surroundings), np.inf)
-        a, b = np.unravel_index(heights.argmin(), heights.shape)
-        merges[step] = nodes[a], nodes[b], max(heights[a, b], merges[:, 2].max()), leaves[a] + leaves[b]
-        for one in before, after:  # average linkage
-            one[a] = one[:, a] = (masses[a] * one[a] + masses[b] * one[b]) / (masses[a] + masses[b])
-        links[:, a] += links[:, b]
-        for one in links, degrees, masses, leaves:
-            one[a] += one[b]
-        alive[b], nodes[a] = False, n + step
+        doubt = _UNITS_A_SCATTER * scatter**2 / units
+        heights = np.minimum(continuum, surroundings) / (1 + doubt[:, None] + doubt)
+        heights[~np.outer(alive, alive) | np.eye(n, dtype=bool)] = np.inf
+        kept, gone = np.unravel_index(heights.argmin(), heights.shape)
+        height = max(heights[kept, gone], merges[:, 2].max())
+        merges[step] = nodes[kept], nodes[gone], height, leaves[kept] + leaves[gone]
+        for distances in before, after:
+            distances[kept] = distances[:, kept] = np.average(distances[[kept, gone]], 0, masses[[kept, gone]])
+        links[:, kept] += links[:, gone]
+        for totals in links, masses, units, leaves:
+            totals[kept] += totals[gone]
+        alive[gone], nodes[kept] = False, n + step
     return merges
+
+
+def _gaps(links: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    """Branches by branches: under 1 where they have enough look-alikes to be a continuum."""
+    degrees = links[:, alive].sum(axis=1)
+    total = degrees[alive].sum()
+    counted = np.minimum(degrees, _LARGE * total)
+    by_chance = np.outer(counted, counted) / total + _FEW_LINKS
+    return (_LINKED + _CHANCE_LINKS) / (links / by_chance + _CHANCE_LINKS)
 
 
 def tree_of_profiles(profiles: np.ndarray) -> np.ndarray:

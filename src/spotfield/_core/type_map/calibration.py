@@ -18,7 +18,8 @@ from spotfield._core.signatures.evidence import Signatures
 #: `surroundings` its share among the cells nearby.
 PIXEL_SIGNS = {True: ("lead", "support", "surroundings"), False: ("lead",)}
 #: The signs of a state. `separation` is how well a cell's molecules tell it from the nearest state of another type.
-STATE_SIGNS = ("constant", "separation")
+#: `doubt` is how much less a molecule counts on this slide because profiles drift.
+STATE_SIGNS = ("constant", "separation", "doubt")
 
 _CELL_AREA = 100.0  # µm²
 _SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
@@ -35,7 +36,8 @@ def state_signs(signatures: Signatures, types: np.ndarray, totals: np.ndarray, c
     with serial_blas():
         nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA
     nearest = np.where(types[:, None] == types, np.inf, nats).min(axis=1)
-    return np.column_stack([np.ones(len(types)), np.log(nearest.clip(1, 100))])
+    doubt = -np.log(frequencies(totals) @ signatures.weights)
+    return np.column_stack([np.ones(len(types)), np.log(nearest.clip(1, 100)), np.full(len(types), doubt)])
 
 
 def one_pass_signs(found: np.ndarray, to_nats: float) -> np.ndarray:

@@ -1,0 +1,103 @@
+"""Fit the weights of the map's score, and write them to the package's `calibration.json`.
+
+    python benchmarks/fit_score.py
+
+The maps are guided. Real ones: the left half of embryo 1 with another embryo's means, and the left halves of rebuilt
+STARmap and osmFISH with the means of their right halves. Simulated ones together weigh as much as those three.
+"""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import osmfish
+import pandas as pd
+from other_tissues import other_tissue
+from sklearn.linear_model import LogisticRegression
+from tissues import DATA, as_sdata, measures, molecules, reference, true_types
+
+import spotfield as sf
+from spotfield._core.geometry.grid import Raster, Window
+from spotfield._core.signatures.evidence import Signatures
+from spotfield._core.type_map import calibration, likelihood
+from spotfield._core.type_map.block_likelihood import BlockMapper
+from spotfield._elements.maps.fields import find_field
+
+SAMPLE = 60_000
+EMBRYO_WEIGHT = 4  # it alone has real molecules' places, and a reference from elsewhere
+
+
+def real_slides():
+    cells = pd.read_csv(DATA / "osmfish/cells.csv").query("Valid == 1")
+    counts = pd.read_csv(DATA / "osmfish/counts.csv", index_col=0).loc[cells["CellID"]]
+    rebuilt = osmfish.rebuild(cells, counts)["transcripts"].compute()
+    slides = {name: molecules(name).assign(truth=true_types(name)) for name in ("embryo1", "starmap")}
+    slides["osmfish"] = rebuilt.assign(truth=np.repeat(cells["ClusterName"].to_numpy(), counts.sum(axis=1)))
+    for name, rows in slides.items():
+        left, right = rows[rows.x < rows.x.median()], rows[rows.x >= rows.x.median()]
+        means = reference(name) if name == "embryo1" else pd.crosstab(right.truth, right.gene)
+        yield name, left, means, EMBRYO_WEIGHT if name == "embryo1" else 1
+
+
+def simulated_slides():
+    for seed, (n_genes, density) in enumerate({33: 0.4, 300: 1.1, 2000: 2.1}.items()):
+        options = {"size": 500, "n_genes": n_genes, "n_types": 24, "rng": seed}
+        tissues = {
+            packing: sf.datasets.simulate(density=density, packing=packing, **options) for packing in ("loose", "dense")
+        }
+        for name, sdata in {**tissues, "other": other_tissue(per_cell=150 * density, **options)}.items():
+            rows, truth = sdata["transcripts"].compute(), sdata["truth"]
+            types = np.append(None, truth.obs["cell_type"].to_numpy())[rows.cell_at]
+            yield (
+                f"{n_genes} genes, {name}",
+                rows.assign(truth=types),
+                truth.varm["signatures"].T,
+                (EMBRYO_WEIGHT + 2) / 9,
+            )
+
+
+def signs_and_outcomes(rows, means, sharpen):
+    """At a sample of the labelled molecules whose type the reference has."""
+    sdata = as_sdata(rows)
+    sf.pp.density(sdata)
+    sf.tl.map_cell_types(sdata, signatures=means, sharpen=sharpen)
+    field, table = find_field(sdata, "density"), sdata["cell_types_table"]
+    tiles, grid, model = field.open(sdata)[1], field.grid, table.uns["spotfield"]["model"]
+    signatures, types = Signatures(tiles.genes, model["ratios"], model["weights"]), model["state_types"]
+    recipe, evidence = likelihood.prepare(
+        tiles, grid, field.bandwidth, signatures, likelihood.Naming(types), sharpen=sharpen
+    )
+    side, mapper = likelihood.block_side(grid, recipe), BlockMapper(grid, recipe, evidence)
+    height, width = (-(-length // side) * side for length in grid.shape)
+    found = np.zeros((1 + len(calibration.PIXEL_SIGNS[sharpen]), height, width), np.float32)
+    for block in Window(0, height, 0, width).split(side):
+        if (near := tiles.around(grid.box(block.grown(recipe.margin * recipe.factor)))) is not None:
+            labels, signs = mapper.label_with_signs(near.compute(), block)
+            found[block.slices] = np.concatenate([labels, signs[:, 0]])
+    rows = rows[rows.truth.isin(table.obs["cell_type"])]
+    rows = rows.sample(min(SAMPLE, len(rows)), random_state=0)
+    states, *signs = (Raster(grid, layer).at(rows[["x", "y"]].to_numpy(float)) for layer in found)
+    labelled, states = states > 0, states.astype(int) - 1
+    of_states = calibration.state_signs(signatures, types, tiles.gene_totals, tiles.crowding())
+    right = table.obs["cell_type"].to_numpy()[types[states]] == rows.truth.to_numpy()
+    return np.column_stack([of_states[states], *signs])[labelled], right[labelled]
+
+
+if __name__ == "__main__":
+    sf.settings.verbosity, sf.settings.progress = 0, False
+    slides, fitted = [*real_slides(), *simulated_slides()], {}
+    for mode, sharpen in {"sharpened": True, "one pass": False}.items():
+        signs, right = zip(*(signs_and_outcomes(rows, means, sharpen) for _, rows, means, _ in slides), strict=True)
+        weights = np.concatenate(
+            [np.full(len(one), slide[3] / len(one)) for one, slide in zip(right, slides, strict=True)]
+        )
+        model = LogisticRegression(C=1e6, fit_intercept=False, max_iter=500)
+        model.fit(np.vstack(signs), np.concatenate(right), weights / weights.mean())
+        names = [*calibration.STATE_SIGNS, *calibration.PIXEL_SIGNS[sharpen]]
+        fitted[mode] = {name: round(float(weight), 3) for name, weight in zip(names, model.coef_[0], strict=True)}
+        for (name, *_), x, y in zip(slides, signs, right, strict=True):
+            score = model.predict_proba(x)[:, 1]
+            print(
+                f"{mode}, {name}: {y.mean():.3f} right, mean score {score.mean():.3f}, error {measures().calibration_error(score, y):.3f}"
+            )
+    files("spotfield._core.type_map").joinpath("calibration.json").write_text(json.dumps(fitted, indent=2) + "\n")
