@@ -2,8 +2,8 @@
 
     python benchmarks/fit_score.py
 
-The maps are guided. Real ones: the left half of embryo 1 with another embryo's means, and the left halves of rebuilt
-STARmap and osmFISH with the means of their right halves. Simulated ones together weigh as much as those three.
+The maps are guided. Real ones: the even fields of view of embryo 1 with another embryo's means, and the left halves of
+rebuilt STARmap and osmFISH with the means of their right halves. Simulated ones together weigh as much as those three.
 """
 
 import json
@@ -13,7 +13,8 @@ import numpy as np
 import osmfish
 import pandas as pd
 from other_tissues import other_tissue
-from sklearn.linear_model import LogisticRegression
+from scipy.optimize import minimize
+from scipy.special import expit
 from tissues import DATA, as_sdata, measures, molecules, reference, true_types
 
 import spotfield as sf
@@ -23,7 +24,8 @@ from spotfield._core.type_map import calibration, likelihood
 from spotfield._core.type_map.block_likelihood import BlockMapper
 from spotfield._elements.maps.fields import find_field
 
-SAMPLE = 60_000
+SAMPLE = 30_000
+RIDGE = 1e-5  # two signs have one value a slide, and slides are few
 EMBRYO_WEIGHT = 4  # it alone has real molecules' places, and a reference from elsewhere
 
 
@@ -31,12 +33,19 @@ def real_slides():
     cells = pd.read_csv(DATA / "osmfish/cells.csv").query("Valid == 1")
     counts = pd.read_csv(DATA / "osmfish/counts.csv", index_col=0).loc[cells["CellID"]]
     rebuilt = osmfish.rebuild(cells, counts)["transcripts"].compute()
-    slides = {name: molecules(name).assign(truth=true_types(name)) for name in ("embryo1", "starmap")}
+    embryo = molecules("embryo1")
+    even = pd.factorize(embryo["fov"], sort=True)[0] % 2 == 0
+    yield (
+        "embryo1",
+        embryo.assign(truth=np.where(even, true_types("embryo1"), None)),
+        reference("embryo1"),
+        EMBRYO_WEIGHT,
+    )
+    slides = {"starmap": molecules("starmap").assign(truth=true_types("starmap"))}
     slides["osmfish"] = rebuilt.assign(truth=np.repeat(cells["ClusterName"].to_numpy(), counts.sum(axis=1)))
     for name, rows in slides.items():
         left, right = rows[rows.x < rows.x.median()], rows[rows.x >= rows.x.median()]
-        means = reference(name) if name == "embryo1" else pd.crosstab(right.truth, right.gene)
-        yield name, left, means, EMBRYO_WEIGHT if name == "embryo1" else 1
+        yield name, left, pd.crosstab(right.truth, right.gene), 1
 
 
 def simulated_slides():
@@ -83,6 +92,19 @@ def signs_and_outcomes(rows, means, sharpen):
     return np.column_stack([of_states[states], *signs])[labelled], right[labelled]
 
 
+def probability(weights, signs):
+    n = len(calibration.STATE_SIGNS)
+    return expit(signs[:, :n] @ weights[:n]) * expit(signs[:, n:] @ weights[n:-1] + weights[-1])
+
+
+def fit(signs, right, importance):
+    def loss(weights):
+        score = probability(weights, signs).clip(1e-6, 1 - 1e-6)
+        return -importance @ np.log(np.where(right, score, 1 - score)) / importance.sum() + RIDGE * weights @ weights
+
+    return minimize(loss, np.r_[2.0, np.full(signs.shape[1], 0.1)], method="L-BFGS-B").x
+
+
 if __name__ == "__main__":
     sf.settings.verbosity, sf.settings.progress = 0, False
     slides, fitted = [*real_slides(), *simulated_slides()], {}
@@ -91,13 +113,10 @@ if __name__ == "__main__":
         weights = np.concatenate(
             [np.full(len(one), slide[3] / len(one)) for one, slide in zip(right, slides, strict=True)]
         )
-        model = LogisticRegression(C=1e6, fit_intercept=False, max_iter=500)
-        model.fit(np.vstack(signs), np.concatenate(right), weights / weights.mean())
-        names = [*calibration.STATE_SIGNS, *calibration.PIXEL_SIGNS[sharpen]]
-        fitted[mode] = {name: round(float(weight), 3) for name, weight in zip(names, model.coef_[0], strict=True)}
+        names = [*calibration.STATE_SIGNS, *calibration.PIXEL_SIGNS[sharpen], "offset"]
+        found = fit(np.vstack(signs), np.concatenate(right), weights)
+        fitted[mode] = {name: round(float(weight), 3) for name, weight in zip(names, found, strict=True)}
         for (name, *_), x, y in zip(slides, signs, right, strict=True):
-            score = model.predict_proba(x)[:, 1]
-            print(
-                f"{mode}, {name}: {y.mean():.3f} right, mean score {score.mean():.3f}, error {measures().calibration_error(score, y):.3f}"
-            )
+            error = measures().calibration_error(score := probability(found, x), y)
+            print(f"{mode}, {name}: {y.mean():.3f} right, mean score {score.mean():.3f}, error {error:.3f}")
     files("spotfield._core.type_map").joinpath("calibration.json").write_text(json.dumps(fitted, indent=2) + "\n")

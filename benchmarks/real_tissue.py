@@ -82,12 +82,16 @@ def guided():
         sdata = analysed(None if options else "embryo1_guided", rows, signatures=means, **options)
         known = pd.Series(truth).isin([*means.index, *means.columns]).to_numpy()
         right = names_under(sdata, rows[known]) == truth[known]
-        error = measures().calibration_error(under(sdata["cell_types_score"], rows[known][["x", "y"]]), right)
+        scores = under(sdata["cell_types_score"], rows[known][["x", "y"]])
+        error = measures().calibration_error(scores, right)
         report(
             f"embryo1, guided {options or ''}",
             f"{right.mean():.3f} right, calibration error {error:.3f}",
             "" if options else "0.80, 0.05",
         )
+        odd = pd.factorize(rows["fov"], sort=True)[0][known] % 2 == 1
+        error = measures().calibration_error(scores[odd], right[odd])
+        report("  its odd fields of view", f"{right[odd].mean():.3f} right, calibration error {error:.3f}", "")
 
 
 def lacking():

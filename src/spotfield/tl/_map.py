@@ -91,7 +91,7 @@ def map_cell_types(
     ``images["cell_types_score"]``
         The probability that a label is right, or else its correlation.
     ``tables["cell_types_table"]``
-        A row a type, with the signatures in ``X`` and ``label``, ``cell_type``, ``n_pixels`` and ``markers`` in ``obs``.
+        A row a type: its signature in ``X``, and ``label``, ``cell_type``, ``n_pixels`` and ``markers`` in ``obs``.
         A guided likelihood map also has ``in_reference``, and ``fit``: the share of its markers that a type has on
         the slide and in the reference alike.
     ``labels["cell_types_states"]``, ``tables["cell_types_states_table"]``

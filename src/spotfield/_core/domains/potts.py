@@ -11,8 +11,8 @@ from spotfield._core.domains.composition_bins import Bins
 from spotfield._core.domains.oriented_blur import Steering, blur, steer
 from spotfield._core.vectors.groups import k_means, nearest_centroid
 
-# Standard deviations of the windows, as shares of the radius.
-_EVIDENCE, _VOTE, _GRADIENT, _START, _DIRECTION = 0.12, 0.3, 0.3, 0.4, 1.3
+# Standard deviations of the windows, as shares of the radius. `benchmarks/fit_domains.py` chose the votes'.
+_EVIDENCE, _VOTE, _GRADIENT, _START, _DIRECTION = 0.12, 0.6, 0.3, 0.4, 1.3
 # Weights of a bin's evidence, its neighbours' votes and the log of the domain's size, in its log odds.
 _EVIDENCE_WEIGHT, _VOTE_WEIGHT, _SIZE_WEIGHT = 21.5, 13.0, 0.75
 # The share of other domains' cells in each domain, so that a stray cell decides little.

@@ -19,8 +19,8 @@ from spotfield._core.vectors.groups import label_sums, number_by_size
 
 #: The share of the usual sample that a guided map needs, as the reference brings the rare types.
 SAMPLE_SHARE = 0.35
-# The power of a type's share in its prior. It is above 1 because a reference is never exact, so its evidence is too sure.
-_SHARE_POWER = 2.0
+# The power of a type's share in its prior. It is above 1 because no reference is exact, so evidence is too sure.
+_SHARE_POWER = 3.0
 # The distance from the reference, in chi² a molecule, at which a type's own cells count for as much as the reference.
 _EVEN_MISFIT = 0.1
 _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few keeps the reference's profile

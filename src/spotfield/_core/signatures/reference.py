@@ -8,9 +8,9 @@ from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.signatures.counting import depths
 from spotfield._core.signatures.evidence import log_ratios
 
-#: The least `marker_fit` of a type that is present. In a pancreas, types that a reference lacked had at most 0.1, and
-#: those that it had at least 0.4.
-LEAST_FIT = 0.25
+#: The least `marker_fit` of a type that is present. In a pancreas, types that a reference lacked had at most 0.1. In
+#: parts of an embryo, some that it had were under 0.25.
+LEAST_FIT = 0.15
 _MARKERS = 12
 # A state's markers must be among the reference's genes this much as often as the best-covered state's.
 _LEAST_COVERAGE = 0.4
@@ -97,7 +97,7 @@ def _fit(means: np.ndarray, counts: sparse.csr_matrix, overall: np.ndarray) -> t
 
 
 def corrected_for(means: np.ndarray, counts: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A reference's gene frequencies as they would have been measured in these cells, the cells' own, and the efficiencies.
+    """A reference's gene frequencies as these cells would show them, the cells' own, and the efficiencies.
 
     Means that may be of logarithms are read both ways, and the cells decide.
     """

@@ -120,7 +120,7 @@ class BlockMapper:
         recipe, cells, n_lanes = self.recipe, self.cells, len(self.offsets)
         molecules = near.gather(self.grid.box(block.grown(recipe.halo * recipe.factor)))
         labels = np.zeros((self.grid.planes, *block.shape), np.uint16)
-        found = np.zeros((4 if recipe.sharpen else 2, *labels.shape), np.float32)
+        found = np.zeros((3 if recipe.sharpen else 2, *labels.shape), np.float32)
         if not len(molecules):
             return labels, found[1:]
         self.pixels.move(block.grown(recipe.margin * recipe.factor))
@@ -146,7 +146,7 @@ class BlockMapper:
 
         place = (tissue, layout, recipe.margin * recipe.factor, self.offsets, self.kin)
         if not recipe.sharpen:
-            decide(wide, *place, wide, places[:0], tops[:0], wide, wide[None], labels, found)
+            decide(wide, *place, wide, places[:0], tops[:0], wide, labels, found)
             return labels, one_pass_signs(found, to_nats)
         sums = exponentiate(wide, tops, self.offsets, _FIRST_POWER * to_nats)
         first, pooled = in_cell.ravel() * np.exp(log_crowding * -_ROUNDS[0].damping), cells.layer("pooled", n_lanes)
@@ -154,7 +154,7 @@ class BlockMapper:
         shares = state_shares(pooled, _SURROUNDINGS * recipe.bandwidth / recipe.factor)
         apply_prior(wide, (shares + np.float32(_LEAST_SHARE)) ** np.float32(_PRIOR_POWER), first, pooled)
         around, beliefs, occupied = self._sharpened(molecules, crowding, usual, layout)
-        decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, shares, labels, found)
+        decide(around, *place, beliefs, occupied.numbers, self._stencil(), wide, labels, found)
         return labels, sharpened_signs(found, usual)
 
     def _stencil(self) -> np.ndarray:

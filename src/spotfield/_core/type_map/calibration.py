@@ -1,6 +1,8 @@
-"""The probability that a pixel's type is right: a logistic function of a few signs.
+"""The probability that a pixel's type is right.
 
-`benchmarks/fit_score.py` fits the weights in `calibration.json`.
+It is the product of two logistic functions: that the pixel has the type of its cell, from signs at the pixel; and that
+such a cell has the right type, from signs of its state. `benchmarks/fit_score.py` fits the weights, which are in
+`calibration.json`.
 """
 
 import json
@@ -9,19 +11,20 @@ from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.signatures.evidence import Signatures
 
-#: The signs at a pixel. `lead` is its type's over the best other; `support` is the type's under the wide kernel, and
-#: `surroundings` its share among the cells nearby.
-PIXEL_SIGNS = {True: ("lead", "support", "surroundings"), False: ("lead",)}
-#: The signs of a state. `separation` is how well a cell's molecules tell it from the nearest state of another type.
-#: `doubt` is how much less a molecule counts on this slide because profiles drift.
-STATE_SIGNS = ("constant", "separation", "doubt")
+#: `lead` is that of the pixel's type over the best other, and `support` the type's under the wide kernel.
+PIXEL_SIGNS = {True: ("lead", "support"), False: ("lead",)}
+#: `separation` is how well a cell's molecules tell a state from the nearest state of another type. `dispersion` and
+#: `drift` are how much less the slide's molecules count because its cells, and its places, differ.
+STATE_SIGNS = ("constant", "separation", "dispersion", "drift")
 
 _CELL_AREA = 100.0  # µm²
+_MOST_FITTED = 1.25, 0.3  # the largest dispersion and drift of a slide in the fit, past which nothing is known
 _SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
 
 
@@ -32,12 +35,14 @@ def _weights() -> dict[str, dict[str, float]]:
 
 def state_signs(signatures: Signatures, types: np.ndarray, totals: np.ndarray, crowding: float) -> np.ndarray:
     """States by `STATE_SIGNS`, on a slide with these `totals` by gene."""
+    mean_weight = frequencies(totals) @ signatures.weights
+    information = mean_weight / signatures.weights.max()
     roots = np.sqrt(frequencies(signatures.ratios * (totals * signatures.weights).astype(np.float32)))
     with serial_blas():
-        nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA
-    nearest = np.where(types[:, None] == types, np.inf, nats).min(axis=1)
-    doubt = -np.log(frequencies(totals) @ signatures.weights)
-    return np.column_stack([np.ones(len(types)), np.log(nearest.clip(1, 100)), np.full(len(types), doubt)])
+        nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA * information
+    separation = np.log(np.where(types[:, None] == types, np.inf, nats).min(axis=1).clip(0.3, 100))
+    dispersion, drift = np.minimum(-np.log([information, mean_weight]), _MOST_FITTED)
+    return np.column_stack(np.broadcast_arrays(1.0, separation, dispersion, drift))
 
 
 def one_pass_signs(found: np.ndarray, to_nats: float) -> np.ndarray:
@@ -50,35 +55,31 @@ def one_pass_signs(found: np.ndarray, to_nats: float) -> np.ndarray:
 
 def sharpened_signs(found: np.ndarray, usual: float) -> np.ndarray:
     """The same for a sharpened map, where `usual` is molecules a pixel."""
-    own, rival, support, _ = found
+    own, rival, support = found
     least = np.float32(1e-6 * usual)
     np.divide(own + least, np.maximum(rival, 0) + least, out=rival)
     np.maximum(support / (np.float32(1.001) - support), 1, out=support)
-    np.log(found[1:3], out=found[1:3])
-    return found[1:]
+    return np.log(found[1:], out=found[1:])
 
 
 class Calibration(NamedTuple):
-    """The log odds are the pixel's signs times `weights`, plus the offset of its label."""
+    """The weights of the pixel's signs with an offset, and by label the most that the probability can be."""
 
     weights: np.ndarray
-    offsets: np.ndarray
-    ceilings: np.ndarray  # by label; 0 for background
+    offset: float
+    ceilings: np.ndarray
 
     @classmethod
     def of(cls, signs: np.ndarray, fits: np.ndarray | float, *, sharpen: bool) -> "Calibration":
         """From `state_signs`, and how well the reference type that names each state `fits` it."""
         fitted = _weights()["sharpened" if sharpen else "one pass"]
-        offsets = signs @ [fitted[name] for name in STATE_SIGNS]
-        weights = [fitted[name] for name in PIXEL_SIGNS[sharpen]]
-        ceilings = np.minimum(np.broadcast_to(fits, len(signs)) / _SOUND_FIT, 1) ** 2
-        return cls(
-            np.array(weights, np.float32), *(np.append(0, one).astype(np.float32) for one in (offsets, ceilings))
-        )
+        ceilings = expit(signs @ [fitted[name] for name in STATE_SIGNS]) * np.minimum(fits / _SOUND_FIT, 1) ** 2
+        weights = np.array([fitted[name] for name in PIXEL_SIGNS[sharpen]], np.float32)
+        return cls(weights, fitted["offset"], np.append(0, ceilings).astype(np.float32))
 
     def probability(self, labels: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """0 on background."""
-        against = (-self.offsets).take(labels, mode="clip")
+        against = np.full(labels.shape, -self.offset, np.float32)
         for weight, sign in zip(self.weights, signs, strict=True):
             against -= np.multiply(sign, weight, out=sign)
         np.exp(against, out=against)

@@ -23,7 +23,6 @@ from spotfield._core.runtime.simd import (
     tag_of,
     tagged,
 )
-from spotfield._core.type_map.surroundings import PATCH
 
 
 class Layout(NamedTuple):
@@ -177,7 +176,6 @@ def decide(
     numbers: np.ndarray,
     stencil: np.ndarray,
     support: np.ndarray,
-    shares: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,
 ) -> None:
@@ -185,7 +183,7 @@ def decide(
 
     `found` gets that channel's value and the best of any other type. With a `stencil` of weights for the centre, sides
     and corners, the `beliefs` of the nine pixels there are added, and `found` has sums over the label's type instead:
-    of the values, then the other type's, then of the cell's `support` and of the patch's `shares`.
+    of the values, then the other type's, then of the cell's `support`.
     """
     width, line_length = len(offsets), layout.width * layout.factor
     values = np.empty(width, np.float32)
@@ -194,7 +192,6 @@ def decide(
             y = row + margin
             line = (z * layout.height * layout.factor + y) * line_length + margin
             first_line, along = (z * layout.height + layout.corners[y]) * layout.width, layout.shares[y]
-            patch_row = y // (layout.factor * PATCH)
             for column in range(labels.shape[2]):
                 first, across = first_line + layout.corners[column + margin], layout.shares[column + margin]
                 if _scalar_between(tissue, first, layout.width, across, along) <= 1:
@@ -223,14 +220,8 @@ def decide(
                 found[0, z, row, column], found[1, z, row, column] = values[state], lane_max(rival)
                 if len(stencil):
                     cell = first + (across > 0.5) + (along > 0.5) * layout.width
-                    patch_column = np.uint32(layout.corners[column + margin]) // PATCH
-                    own = supported = shared = np.float32(0)
+                    own = supported = np.float32(0)
                     for index in range(kin.starts[state], kin.starts[state + 1]):
                         own += values[kin.members[index]]
                         supported += support[cell, kin.members[index]]
-                        shared += shares[patch_row, patch_column, kin.members[index]]
-                    found[0, z, row, column], found[2, z, row, column], found[3, z, row, column] = (
-                        own,
-                        supported,
-                        shared,
-                    )
+                    found[0, z, row, column], found[2, z, row, column] = own, supported

@@ -9,17 +9,17 @@ from scipy import ndimage
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import LANES, buffer, lane_sum, load, splat, store
 
-#: The side of a patch, in the coarse cells of `sharpening`.
-PATCH = 3
+# The side of a patch, in the coarse cells of `sharpening`.
+_PATCH = 3
 
 
 def state_shares(pooled: np.ndarray, sigma: float) -> np.ndarray:
     """Patches (y, x) by states: each state's share around the patch, from the (z, y, x) cells' `pooled` beliefs."""
     _, height, width, n_lanes = pooled.shape
-    shape = -(-height // PATCH), -(-width // PATCH), n_lanes
+    shape = -(-height // _PATCH), -(-width // _PATCH), n_lanes
     sums = buffer(np.prod(shape))[: np.prod(shape)].reshape(shape)
     _sum_patches(pooled, sums)
-    ndimage.gaussian_filter(sums, sigma / PATCH, axes=(0, 1), mode="constant", truncate=2.5, output=sums)
+    ndimage.gaussian_filter(sums, sigma / _PATCH, axes=(0, 1), mode="constant", truncate=2.5, output=sums)
     sums /= sums.sum(axis=2, keepdims=True) + np.float32(1e-20)
     return sums
 
@@ -29,7 +29,10 @@ def _sum_patches(pooled: np.ndarray, sums: np.ndarray) -> None:
     planes, height, width, n_lanes = pooled.shape
     for line in range(planes * height):
         for x in range(width):
-            cell, patch = (line * width + x) * n_lanes, (line % height // PATCH * sums.shape[1] + x // PATCH) * n_lanes
+            cell, patch = (
+                (line * width + x) * n_lanes,
+                (line % height // _PATCH * sums.shape[1] + x // _PATCH) * n_lanes,
+            )
             for lane in range(0, n_lanes, LANES):
                 store(sums, patch + lane, load(sums, patch + lane) + load(pooled, cell + lane))
 
@@ -40,7 +43,10 @@ def apply_prior(beliefs: np.ndarray, prior: np.ndarray, weights: np.ndarray, poo
     planes, height, width, n_lanes = pooled.shape
     for line in range(planes * height):
         for x in range(width):
-            cell, patch = (line * width + x) * n_lanes, (line % height // PATCH * prior.shape[1] + x // PATCH) * n_lanes
+            cell, patch = (
+                (line * width + x) * n_lanes,
+                (line % height // _PATCH * prior.shape[1] + x // _PATCH) * n_lanes,
+            )
             total = splat(0.0)
             for lane in range(0, n_lanes, LANES):
                 total += load(beliefs, cell + lane) * load(prior, patch + lane)
