@@ -95,7 +95,7 @@ def test_results_are_replaced_and_the_rest_is_untouched(store, monkeypatch, can_
     assert state(store) == 2
     assert names(sd.read_zarr(store)) == all_names
     assert sd.read_zarr(store).attrs["owner"] == "Ada"
-    assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["cell_types", "masks"]
+    assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["cell_types", "cell_types_states", "masks"]
     assert sd.get_dask_backing_files(sdata["cell_types"])[0].startswith(str(store))
     assert [entry.name for entry in store.parent.iterdir()] == ["slide.zarr"]
 

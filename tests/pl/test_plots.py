@@ -58,7 +58,7 @@ def own_map(labels, names):
 def legend_colors(ax):
     legend = ax.get_legend()
     entries = zip(legend.get_texts(), legend.legend_handles, strict=True)
-    return {text.get_text(): to_hex(np.ravel(handle.get_facecolor())) for text, handle in entries}
+    return {text.get_text().split(": ")[0]: to_hex(np.ravel(handle.get_facecolor())) for text, handle in entries}
 
 
 def stored_colors(table, column="cell_type"):
@@ -127,6 +127,9 @@ def test_map_lies_on_the_molecules_in_the_stored_colors(sdata):
     assert set(colors) == set(ODD_NAMES)
     for other in ax, sf.pl.maxima(sdata), sf.pl.embedding(sdata, basis="pca"), sf.pl.domain_composition(sdata):
         assert legend_colors(other) == colors
+    obs = sdata["cell_types_table"].obs
+    legend = {text.get_text() for text in ax.get_legend().get_texts()}
+    assert legend == set(obs["cell_type"].astype(str) + ": " + obs["markers"].astype(str))
     assert legend_colors(sf.pl.domains(sdata)) == stored_colors(sdata["domains_table"], "domain")
 
 
@@ -206,7 +209,9 @@ def test_charts_show_their_numbers(sdata):
     assert [ax.lines[1].get_xdata()[0] for ax in sf.pl.thresholds(sdata, total_threshold=0.2)] == [0.027, 0.2]
     heat = sf.pl.markers(sdata, n_genes=1).images[0].get_array()
     assert heat.reshape(4, 4, -1).mean(axis=2).argmax(axis=1).tolist() == [0, 1, 2, 3]
-    np.testing.assert_allclose(sf.pl.type_neighborhoods(sdata).images[0].get_array(), sf.get.type_neighborhoods(sdata))
+    ax = sf.pl.type_neighborhoods(sdata)
+    order = [label.get_text().split(": ")[0] for label in ax.get_yticklabels()]
+    np.testing.assert_allclose(ax.images[0].get_array(), sf.get.type_neighborhoods(sdata).loc[order, order])
 
 
 def test_diagnostics_name_the_best_reference_type_and_fill_a_pdf(sdata, tmp_path):

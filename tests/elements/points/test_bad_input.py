@@ -206,7 +206,9 @@ def test_unusable_rows_are_counted_and_change_nothing(clean, caplog):
         assert f"{count} {reason}" in caplog.text
         assert summary[f"left out: {reason}"] == count
     assert summary["molecules analysed"] == len(frame)
-    assert_same(sdata, clean, MAPS)
+    assert_same(sdata, clean, [name for name in MAPS if name != "cell_types_score"])
+    # The far molecule is among the slide's totals by gene, which the score reads.
+    np.testing.assert_allclose(sdata["cell_types_score"], clean["cell_types_score"], atol=0.005)
     sf.tl.label_transcripts(sdata)
     labelled = sdata["labelled_transcripts"].compute()
     assert len(labelled) == summary["rows"] == len(frame) + 15

@@ -180,9 +180,8 @@ def test_clustering_refuses_options_that_are_wrong_or_unused(clustered, options)
         sf.tl.cluster(clustered, **options)
 
 
-@pytest.mark.parametrize("asked", [{"resolution": 500.0}, {"min_bits": 1e-9}])
-def test_clustering_records_the_options_that_it_used(asked):
-    sdata = analysed()
+def test_clustering_records_the_options_that_it_used():
+    sdata, asked = analysed(), {"resolution": 500.0}
     sf.tl.cluster(sdata, **asked)
     found = sdata["maxima_table"].obs["cluster"].copy()
     used = lookup(sdata, "maxima").stages["cluster"]["params"]

@@ -18,7 +18,8 @@ FIELD = 250.0
 _PENALTY_A_DRIFT = 1.5
 _SAME_CELL = 2.0  # spacings within which two units may be parts of one cell, and are never joined
 _BLOCK = 256
-_ROUGH_CLUSTERS, _UNITS_A_ROUGH_CLUSTER = 32, 80
+# Rough clusters by the number of units. Even a small slide needs several, or its types would be taken for noise.
+_ROUGH_CLUSTERS = {10: 1, 80: 8, 640: 8, 2560: 32}
 
 
 def directions(counts: sparse.csr_matrix, rng: np.random.Generator) -> np.ndarray:
@@ -32,7 +33,7 @@ def directions(counts: sparse.csr_matrix, rng: np.random.Generator) -> np.ndarra
 
 def rough_clusters(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """They only serve to measure noise, drift and efficiencies before there are states."""
-    k = int(np.clip(len(points) // _UNITS_A_ROUGH_CLUSTER, 1, _ROUGH_CLUSTERS))
+    k = int(np.interp(len(points), list(_ROUGH_CLUSTERS), list(_ROUGH_CLUSTERS.values())))
     return without_gaps(nearest_centroid(points, k_means(points, k, rng, spread=0)))
 
 

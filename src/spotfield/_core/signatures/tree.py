@@ -8,8 +8,10 @@ from spotfield._core.signatures.branches import level
 from spotfield._core.vectors.groups import label_sums
 
 # States of one type lie at most this far apart: so many times the drift from place to place within a state, plus so
-# many times the scatter from cell to cell. In a tissue without either, every state is a type.
+# many times the scatter from cell to cell.
 _DRIFTS_A_TYPE, _SCATTERS_A_TYPE = 7.0, 0.35
+# In a tissue with little of either, they may still differ as the nucleus and the cytoplasm of a large cell do.
+_WITHIN_A_CELL = 0.14
 # And either they are a continuum, with this many times the look-alikes between them that chance would give,
 _LINKED = 1.7
 # or cleaning leaves at most this share of their distance, which was then their surroundings.
@@ -41,7 +43,8 @@ def build_tree(
     alive, nodes, merges = np.ones(n, bool), np.arange(n), np.zeros((n - 1, 4))
     for step in range(n - 1):
         # Cleaning pushes neighbours in a gradient apart, so their distance is taken half-way.
-        continuum = np.maximum(np.sqrt(before * after) / width, _gaps(links, alive))
+        span = np.minimum(np.sqrt(before * after) / width, before / _WITHIN_A_CELL)
+        continuum = np.maximum(span, _gaps(links, alive))
         surroundings = np.maximum(after / width, after / before / _LEFT_BY_CLEANING)
         doubt = _UNITS_A_SCATTER * scatter**2 / units
         heights = np.minimum(continuum, surroundings) / (1 + doubt[:, None] + doubt)
