@@ -6,9 +6,7 @@ An error is a molecule inside a cell whose pixel lacks that cell's type. Public 
 """
 
 import itertools
-import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,20 +14,12 @@ from other_tissues import other_tissue
 from peer_runs import run_peer
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
+from tissues import DATA, under
 
 import spotfield as sf
 
-DATA = Path(os.environ.get("SPOTFIELD_DATA", Path(__file__).parents[2] / "shared" / "data"))
 SIZE, SEED = 1000, 90_000
 PANELS = {33: 0.4, 300: 1.1, 5000: 2.1}  # genes: molecules per µm²
-
-
-def under(element, places):
-    """A raster's value at each place, in a tissue whose coordinates are µm."""
-    matrix = element.attrs["transform"]["global"].to_affine_matrix(("x", "y"), ("x", "y"))
-    column, row = np.floor((places - matrix[:2, 2]) / matrix[0, 0]).astype(int).T
-    image = element.to_numpy().reshape(element.shape[-2:])
-    return image[row.clip(0, image.shape[0] - 1), column.clip(0, image.shape[1] - 1)].astype(float)
 
 
 def matched_errors(labels, types):

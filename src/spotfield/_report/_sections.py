@@ -80,7 +80,8 @@ def _cell_types(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     yield (
         "The types were found in the data and are numbered, not named; their markers tell what they are."
         if _is_de_novo(sdata)
-        else "Each place has the type of the reference that best explains the molecules around it."
+        else "Each place has the type of the reference that best explains the molecules around it. Cells that no "
+        "type of the reference fits are called unknown, after their markers."
     )
     yield from _map(sdata, "cell_types", "cell_type", folder)
 

@@ -7,7 +7,7 @@ from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_correlation, listed
-from spotfield._core.signatures.reference import LEAST_FIT, marker_fit
+from spotfield._core.signatures.reference import least_fit, marker_fit
 from spotfield._core.vectors.markers import marker_levels
 from spotfield._core.vectors.normalization import Normalization
 from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_groups
@@ -111,7 +111,8 @@ def _by_reference(
         fitting = correlations >= (_WEAK_CORRELATION if min_correlation is None else min_correlation)
     else:
         means, sizes = clusters.signatures(groups, normalized=False).to_numpy(), groups.value_counts().to_numpy()
-        fitting = marker_fit(means, sizes, reference.profiles, reference.positions) >= LEAST_FIT
+        fits = marker_fit(means, sizes, reference.profiles, reference.positions)
+        fitting = fits >= least_fit(fits.max(axis=1), sizes)
     return correlations.where(fitting).dropna(how="all").idxmax(axis=1).astype(object), stored
 
 

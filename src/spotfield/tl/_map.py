@@ -92,8 +92,8 @@ def map_cell_types(
         The probability that a label is right, or else its correlation.
     ``tables["cell_types_table"]``
         A row a type: its signature in ``X``, and ``label``, ``cell_type``, ``n_pixels`` and ``markers`` in ``obs``.
-        A guided likelihood map also has ``in_reference``, and ``fit``: the share of its markers that a type has on
-        the slide and in the reference alike.
+        A guided likelihood map also has ``in_reference``, and ``fit``: from 0 to 1, how well a type's
+        cells on the slide match it.
     ``labels["cell_types_states"]``, ``tables["cell_types_states_table"]``
         For a likelihood map, the states that the types are made of, each with its ``cell_type``.
 

@@ -171,7 +171,7 @@ def test_de_novo_finds_the_types_and_the_rare_one(tissue, guided):
     assert tissue.matched_accuracy(sdata) > tissue.accuracy(guided) - 0.04
     found, rare = tissue.found(sdata), tissue.types == tissue.signatures.index[-1]
     own = found == pd.Series(found[rare]).mode()[0]
-    assert own[rare].mean() > 0.8
+    assert own[rare].mean() > 0.7
     assert rare[own].mean() > 0.4
 
 

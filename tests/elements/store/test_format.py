@@ -67,7 +67,8 @@ def store(tmp_path, version):
 
 def test_it_opens_whole(store, version):
     sdata = sd.read_zarr(store)
-    assert set(elements(sdata)) == {*STEPS, *OTHERS}
+    states = {"cell_types_states", "cell_types_states_table"} if version > 1 else set()
+    assert set(elements(sdata)) == {*STEPS, *OTHERS, *states}
     assert sdata.attrs["spotfield"]["format_version"] == version
     for name, step in STEPS.items():
         record = sdata[name].uns["spotfield"]
@@ -117,7 +118,8 @@ def test_it_is_saved_in_todays_format_and_still_knows_what_it_made(store):
     sf.tl.label_cells(sdata, table_key="sparcle_table")
     sf.io.save(sdata)
     sdata = sd.read_zarr(store)
-    assert set(elements(sdata)) == {*STEPS, *OTHERS}
+    states = {"cell_types_states", "cell_types_states_table"} if version > 1 else set()
+    assert set(elements(sdata)) == {*STEPS, *OTHERS, *states}
     assert sdata.attrs["spotfield"]["format_version"] == 2
     assert sf.metrics.reassignment_report(sdata).loc["sparcle", "share_assigned"] > 0.5
     sf.tl.map_cell_types(sdata)

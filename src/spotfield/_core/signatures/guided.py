@@ -12,7 +12,7 @@ from spotfield._core.signatures.discovery import Evidence, States, find_states
 from spotfield._core.signatures.evidence import log_ratios
 from spotfield._core.signatures.labelling import ratios_of
 from spotfield._core.signatures.pruning import nearest_mixture
-from spotfield._core.signatures.reference import LEAST_FIT, corrected_for, marker_fit
+from spotfield._core.signatures.reference import corrected_for, least_fit, marker_fit
 from spotfield._core.signatures.tree import tree_of_profiles
 from spotfield._core.signatures.units import Units
 from spotfield._core.vectors.groups import label_sums, number_by_size
@@ -24,6 +24,7 @@ _SHARE_POWER = 3.0
 # The distance from the reference, in chi² a molecule, at which a type's own cells count for as much as the reference.
 _EVEN_MISFIT = 0.1
 _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few keeps the reference's profile
+_SURE, _ALL = 0.4, 0.9  # shares of the best state's fit, and of the units
 _MOST_PARTS = 12  # the likest types, of which a mixture is sought
 # Where a reference fits closely, a state whose markers a relative shares is still unknown if its misfit is this large,
 # and this many times the usual state's.
@@ -59,8 +60,10 @@ def guide(units: Units, means: np.ndarray, positions: np.ndarray, seed: int) -> 
         found = evidence.states(labels)
         fits = marker_fit(found.profiles, found.sizes, means, positions).max(axis=1)
         overall, by_state = frequencies(np.asarray(counts.sum(axis=0)).ravel() + 0.5), label_sums(counts, labels)
-        fits_a_type = fits >= LEAST_FIT
-        given, efficiencies = _corrected(counts[fits_a_type[labels]], evidence.weights, means, positions)
+        fits_a_type = fits >= least_fit(fits, found.sizes)
+        # Only states that surely have a type set the efficiencies, which could otherwise explain a doubtful one away.
+        sure = fits_a_type & (fits >= _SURE * fits.max())
+        given, efficiencies = _corrected(counts[sure[labels]], evidence.weights, means, positions)
         misfits = _misfits(by_state[:, positions], given, frequencies(overall[positions]))
         usual = np.quantile(misfits, 0.4, weights=found.sizes, method="inverted_cdf")
         fits_a_type &= misfits < max(_UNKNOWN_MISFIT, _UNKNOWN_FACTOR * usual)
@@ -72,6 +75,9 @@ def guide(units: Units, means: np.ndarray, positions: np.ndarray, seed: int) -> 
         seen = np.vstack([pooled / evidence.weights + 1e-9, found.profiles[unknown]])
         sizes = np.append(sizes, found.sizes[unknown])
         own_fit = np.diag(marker_fit(seen, sizes, means, positions)[:n_known])
+        # Where one type has won all, efficiencies may have bent it to the whole tissue, and so prove nothing.
+        judged = given if frequencies(sizes).max() < _ALL else frequencies(means * evidence.weights[positions])
+        own_fit = np.minimum(own_fit, _purities(pooled[:, positions], judged))
     unknown_types = number_by_size(without_gaps(found.types()[unknown]), weights=found.sizes[unknown])
     unknown_fit = np.bincount(unknown_types, (fits * found.sizes)[unknown]) / np.bincount(
         unknown_types, found.sizes[unknown]
@@ -117,13 +123,27 @@ def _adapted(
     return profiles, pooled, sizes
 
 
+def _likest(own: np.ndarray, given: np.ndarray) -> np.ndarray:
+    return np.argsort(-np.sqrt(given) @ np.sqrt(own), kind="stable")[:_MOST_PARTS]
+
+
+def _purities(pooled: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Each type's share in the mixture of the reference that is nearest to its counts. Noise is a mixture of all."""
+    totals, purities = pooled.sum(axis=1), np.zeros(len(pooled))
+    for row in np.flatnonzero(totals):
+        own = pooled[row] / totals[row]
+        parts = _likest(own, given)
+        mixture, _ = nearest_mixture(own, given[parts], 0.1 * given.mean(axis=0) + 5 / totals[row])
+        purities[row] = mixture[parts == row].sum() / max(mixture.sum(), 1e-9)
+    return purities
+
+
 def _misfits(pooled: np.ndarray, given: np.ndarray, usual: np.ndarray) -> np.ndarray:
     """Chi² a molecule between each row of counts and the nearest mixture of the reference, less counting noise."""
     totals, misfits = pooled.sum(axis=1), np.zeros(len(pooled))
     for row in np.flatnonzero(totals):
         own = pooled[row] / totals[row]
-        parts = given[np.argsort(-np.sqrt(given) @ np.sqrt(own), kind="stable")[:_MOST_PARTS]]
-        parts = np.vstack([parts, usual])
+        parts = np.vstack([given[_likest(own, given)], usual])
         mixture, precision = nearest_mixture(own, parts, 0.1 * usual + 5 / totals[row])
         misfits[row] = ((own - mixture @ parts) ** 2 - own / totals[row]) @ precision
     return misfits.clip(0)

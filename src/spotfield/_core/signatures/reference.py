@@ -8,9 +8,9 @@ from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.signatures.counting import depths
 from spotfield._core.signatures.evidence import log_ratios
 
-#: The least `marker_fit` of a type that is present. In a pancreas, types that a reference lacked had at most 0.1. In
-#: parts of an embryo, some that it had were under 0.25.
-LEAST_FIT = 0.15
+# In a pancreas, types that a reference lacked had a `marker_fit` of at most 0.1. In parts of an embryo, some that it
+# had were under 0.25. The second is the least fit where the reference is exact, and markers are shared by chance.
+LEAST_FIT, _LEAST_EXACT_FIT = 0.15, 0.45
 _MARKERS = 12
 # A state's markers must be among the reference's genes this much as often as the best-covered state's.
 _LEAST_COVERAGE = 0.4
@@ -53,6 +53,12 @@ def marker_fit(profiles: np.ndarray, sizes: np.ndarray, means: np.ndarray, posit
     forward = _found_in(shared, _marker_weights(profiles[:, positions], usual[positions]), means)
     backward = _found_in(means, _marker_weights(means, means.mean(axis=0)), shared).T
     return np.minimum(forward, backward) * covered[:, None]
+
+
+def least_fit(best: np.ndarray, sizes: np.ndarray) -> float:
+    """The `marker_fit` under which a state is of no type, from each state's `best`. A closer reference asks more."""
+    usual = np.quantile(best, 0.75, weights=sizes, method="inverted_cdf")
+    return max(LEAST_FIT, _LEAST_EXACT_FIT * float(usual) ** 4)
 
 
 def _efficiencies(profiles: np.ndarray, overall: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, float]:

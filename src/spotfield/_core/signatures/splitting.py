@@ -7,7 +7,7 @@ from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.signatures.counting import depths, without_gaps
 from spotfield._core.vectors.groups import label_sums
 
-_LEAST_UNITS, _MOST_UNITS, _MOST_GENES = 40, 1500, 1500
+_LEAST_UNITS, _MOST_UNITS, _MOST_GENES = 100, 1500, 1500
 _LARGEST_RESIDUAL = 4.0  # so that one burst of one gene sets no direction
 _POWER_STEPS = 25
 

@@ -27,6 +27,7 @@ _CENTRING_ROUNDS = 3
 _SQUARE = 128  # µm; small enough that a sample catches a nerve or a vessel
 _TOUCHING = 1.6  # spacings: the first ring of neighbours
 _FAINT = 0.2  # of a typical unit's molecules; fewer are background, or slivers of cells
+_DEEPEST = 5.0  # typical units that one counts for at most, so that a speck cannot set the measures of noise
 _MOST_MOLECULES, _MOST_UNITS = 4_000_000, 60_000  # a state of 1 cell in 500 then has about 100 units
 _SAMPLES_APART = 1e6  # µm
 
@@ -68,7 +69,9 @@ def sample_units(slides: Sequence[Tiles], genes: Sequence[str], bandwidth: float
             tasks.append(task(_units_of_squares, near, corners=squares[(shards == (x, y)).all(axis=1)], **options))
         parts = list(run(tasks, "Sampling cells"))
         found, centres = sparse.vstack([part[0] for part in parts], "csr"), np.vstack([part[1] for part in parts])
-        kept = np.flatnonzero(depths(found) >= _FAINT * _typical(depths(found)))
+        relative = depths(found) / _typical(depths(found))
+        kept = np.flatnonzero(relative >= _FAINT)
+        found = sparse.diags(_DEEPEST / np.maximum(relative, _DEEPEST), dtype=np.float32) @ found
         centres[:, 1] += number * _SAMPLES_APART
         counts.append(found[kept])
         places.append(centres[kept])
