@@ -50,7 +50,7 @@ def annotate(
         The maxima that were clustered.
     min_correlation
         Name the clusters whose best correlation is at least this, so -1 names all. By default a cluster is named
-        if it and some type have a quarter of each other's markers or, for scaled signatures, correlate at 0.3.
+        if it and some type share some of their markers or, for scaled signatures, correlate at 0.3.
     merge
         Whether clusters that get the same name become one type. If not, they are named ``"type (cluster)"``.
 

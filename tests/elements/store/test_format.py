@@ -110,7 +110,7 @@ def test_steps_continue_from_it(store):
         np.testing.assert_allclose(dense(sdata[name].X), values, atol=1e-4)
 
 
-def test_it_is_saved_in_todays_format_and_still_knows_what_it_made(store):
+def test_it_is_saved_in_todays_format_and_still_knows_what_it_made(version, store):
     sdata = sd.read_zarr(store)
     sf.tl.domains(sdata, **WINDOWS)
     with refused(sdata, "already has 'cell_type'"):
