@@ -96,7 +96,7 @@ def maps_on_rebuilt_slide(cells):
 
         sdata = rebuild(cells, counts)
         sf.tl.ssam(sdata, flavor=flavor)
-        sf.tl.annotate(sdata, signatures=reference, groupby="kind")
+        sf.tl.annotate(sdata, signatures=reference, groupby="kind", min_correlation=-1)
         correlations = sf.get.reference_correlations(sdata)
         matched = correlations.idxmax(axis=1)[correlations.max(axis=1) >= 0.8].unique()
         de_novo = sf.metrics.matching_score(sdata, **typed)

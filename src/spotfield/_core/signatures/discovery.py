@@ -16,7 +16,7 @@ from spotfield._core.signatures.counting import depths, one_hot, scaled
 from spotfield._core.signatures.efficiencies import fit_efficiencies
 from spotfield._core.signatures.evidence import Signatures
 from spotfield._core.signatures.labelling import ratios_of, relabel
-from spotfield._core.signatures.noise import gene_weights, measure_drift, measure_scatter
+from spotfield._core.signatures.noise import gene_weights, measure_drift, measure_scatter, weights_by_abundance
 from spotfield._core.signatures.pruning import prune
 from spotfield._core.signatures.rare_states import add_rare_states
 from spotfield._core.signatures.splitting import halved
@@ -94,6 +94,16 @@ class Evidence:
         blocks = np.unique(self.units.places[:, :2] // _BLOCK @ (1, 2**20), return_inverse=True)[1]
         self.counts = scaled(self.counts, blocks, 1 / fit_efficiencies(self.counts, blocks, labels, self.drift))
 
+    def scatter(self) -> float:
+        """How far a unit lies from its state, beyond counting noise."""
+        overall = frequencies(np.asarray(self.counts.sum(axis=0)).ravel() + 0.5)
+        return measure_scatter(self.weights, overall, depths(self.counts).mean())
+
+    def weigh_by_abundance(self) -> None:
+        """Change to the weights that suit a reference's types."""
+        weights = weights_by_abundance(self.weights, np.asarray(self.units.counts.sum(axis=0)).ravel())
+        self.counts, self.weights = self.counts @ sparse.diags(weights / self.weights), weights
+
     def pruned(self, labels: np.ndarray, rounds: int = _ROUNDS) -> np.ndarray:
         labels = prune(self.counts, relabel(self.counts, labels, rounds), self.weights, self.units.touching, self.drift)
         return relabel(self.counts, labels, 0)
@@ -110,9 +120,7 @@ class Evidence:
         clean, _ = fit_admixture(counts, labels, units.touching @ sparse.diags(depth) @ one_hot(labels))
         links, overall = np.zeros((len(pooled), len(pooled))), frequencies(pooled.sum(axis=0) + 0.5)
         np.add.at(links, (labels[self.rows][:, None], labels[self.rows][self.nearest]), 1)
-        tree = build_tree(
-            pooled, clean, np.bincount(labels), links, self.drift, measure_scatter(weights, overall, depth.mean())
-        )
+        tree = build_tree(pooled, clean, np.bincount(labels), links, self.drift, self.scatter())
         # The map sees admixture too, so it gets the uncleaned profiles.
         ratios = self.sample_ratios(ratios_of(pooled, overall))
         by_sample = weights / (frequencies(label_sums(units.counts, units.samples)) @ weights)[:, None]

@@ -27,7 +27,7 @@ _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few
 _SURE, _ALL = 0.4, 0.9  # shares of the best state's fit, and of the units
 _MOST_PARTS = 12  # the likest types, of which a mixture is sought
 # Where a reference fits closely, a state whose markers a relative shares is still unknown if its misfit is this large,
-# and this many times the usual state's.
+# this many times the usual state's, and more than one cell's.
 _UNKNOWN_MISFIT, _UNKNOWN_FACTOR = 0.1, 10.0
 
 
@@ -55,8 +55,9 @@ def guide(units: Units, means: np.ndarray, positions: np.ndarray, seed: int) -> 
     rng, n_known = np.random.default_rng(seed), len(means)
     with serial_blas():
         evidence = Evidence(units, rng)
-        counts = evidence.counts
         labels = find_states(evidence, rng)
+        evidence.weigh_by_abundance()
+        counts = evidence.counts
         found = evidence.states(labels)
         fits = marker_fit(found.profiles, found.sizes, means, positions).max(axis=1)
         overall, by_state = frequencies(np.asarray(counts.sum(axis=0)).ravel() + 0.5), label_sums(counts, labels)
@@ -66,7 +67,7 @@ def guide(units: Units, means: np.ndarray, positions: np.ndarray, seed: int) -> 
         given, efficiencies = _corrected(counts[sure[labels]], evidence.weights, means, positions)
         misfits = _misfits(by_state[:, positions], given, frequencies(overall[positions]))
         usual = np.quantile(misfits, 0.4, weights=found.sizes, method="inverted_cdf")
-        fits_a_type &= misfits < max(_UNKNOWN_MISFIT, _UNKNOWN_FACTOR * usual)
+        fits_a_type &= misfits < max(_UNKNOWN_MISFIT, _UNKNOWN_FACTOR * usual, evidence.scatter())
         unknown = np.flatnonzero(~fits_a_type)
         known, pooled, sizes = _adapted(counts[fits_a_type[labels]], overall, given, positions)
         plain = frequencies(known / evidence.weights)

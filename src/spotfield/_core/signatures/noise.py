@@ -20,6 +20,17 @@ def gene_weights(counts: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
     return np.minimum((expected + 1e-9) / (np.maximum(squares, 0) + 1e-9), 1).astype(np.float32)
 
 
+def weights_by_abundance(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """As much weight in all, shared out as under a negative binomial: the commoner a gene, the less it gets.
+
+    These suit types from elsewhere. Clusters of the slide itself take up much of the common genes' variance.
+    """
+    overall = frequencies(totals + 0.5)
+    dispersion = np.quantile((1 / weights - 1) / overall, 0.5, weights=overall, method="inverted_cdf")
+    shape = 1 / (1 + dispersion * overall)
+    return np.minimum(shape * (weights @ overall) / (shape @ overall), 1).astype(np.float32)
+
+
 def measure_drift(counts: sparse.csr_matrix, labels: np.ndarray, places: np.ndarray, spacing: float) -> float:
     """How far a state's profile in one place lies from its mean: fields of view, gradients and surroundings.
 
