@@ -2,8 +2,8 @@
 
     python benchmarks/fit_score.py
 
-The maps are guided. Real ones: the even fields of view of embryo 1 with another embryo's means, and the left halves of
-rebuilt STARmap and osmFISH with the means of their right halves. Simulated ones together weigh as much as those three.
+The maps are guided. Real ones: the even fields of view of embryo 1 with another embryo's means, and the even cells of
+rebuilt STARmap and osmFISH with the means of their odd cells. Simulated ones together weigh as much as those three.
 """
 
 import json
@@ -42,10 +42,11 @@ def real_slides():
         EMBRYO_WEIGHT,
     )
     slides = {"starmap": molecules("starmap").assign(truth=true_types("starmap"))}
-    slides["osmfish"] = rebuilt.assign(truth=np.repeat(cells["ClusterName"].to_numpy(), counts.sum(axis=1)))
+    cell = np.repeat(np.arange(len(cells)), counts.sum(axis=1))
+    slides["osmfish"] = rebuilt.assign(truth=cells["ClusterName"].to_numpy()[cell], true_cell=cell)
     for name, rows in slides.items():
-        left, right = rows[rows.x < rows.x.median()], rows[rows.x >= rows.x.median()]
-        yield name, left, pd.crosstab(right.truth, right.gene), 1
+        odd = pd.factorize(rows["true_cell"], sort=True)[0] % 2 == 1
+        yield name, rows.assign(truth=rows.truth.mask(odd)), pd.crosstab(rows.truth[odd], rows.gene[odd]), 1
 
 
 def simulated_slides():
@@ -102,7 +103,10 @@ def fit(signs, right, importance):
         score = probability(weights, signs).clip(1e-6, 1 - 1e-6)
         return -importance @ np.log(np.where(right, score, 1 - score)) / importance.sum() + RIDGE * weights @ weights
 
-    return minimize(loss, np.r_[2.0, np.full(signs.shape[1], 0.1)], method="L-BFGS-B").x
+    # Separation can only make a state surer, and dispersion and drift less sure.
+    bounds = [(None, None), (0, None), (None, 0), (None, 0)] + [(None, None)] * (signs.shape[1] - 3)
+    start = np.r_[2.0, np.zeros(signs.shape[1])]
+    return minimize(loss, start, method="L-BFGS-B", bounds=bounds).x
 
 
 if __name__ == "__main__":
