@@ -100,7 +100,7 @@ def test_correlation_map_is_the_dense_one(method, ndim, n_shared):
 
 
 def test_one_pass_is_as_right_as_the_plain_likelihood(tissue):
-    sdata = tissue.mapped(sharpen=False)
+    sdata = tissue.mapped(sharpen=False, fit_reference=False)
     x, y = tissue.molecules[["x", "y"]].to_numpy().astype(int).T
     mixed = 0.8 * tissue.signatures + 0.2 * tissue.molecules["gene"].value_counts(normalize=True)
     layers = np.zeros((701, 701, len(mixed)))
