@@ -4,6 +4,7 @@ import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import count_segmented
+from spotfield._core.geometry.hulls import as_polygons
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
 from spotfield._elements.store.keys import claim
@@ -77,7 +78,7 @@ def count_transcripts(
         table.obs["instance_id"] = segments.elements[0].instances[first]
         table = annotating(table, keys[0], "instance_id")
     else:
-        elements[shapes_key] = cell_shapes(segments.hulls, table, slide.frame)
+        elements[shapes_key] = cell_shapes(as_polygons(segments.hulls), table, slide.frame)
         table = annotating(table, shapes_key, "cell_id")
     params = {"cells_key": keys, "cell_column": column, "nuclear_only": nuclear_only, "genes": slide.genes}
     record = segments.record(step, {**params, "microns_per_unit": slide.units.as_argument})

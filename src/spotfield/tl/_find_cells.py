@@ -1,12 +1,14 @@
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.cells import reassign
 from spotfield._core.cells.blocks import count_segmented
+from spotfield._core.cells.missed import find_missed
+from spotfield._core.cells.slide_model import fit_slide
 from spotfield._core.runtime.checks import as_seed, check_positive
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation import given_types
@@ -32,6 +34,7 @@ def find_cells(
     nuclear_only: bool = False,
     labels_key: str | None = None,
     radius: float | None = None,
+    min_probability: float = 0.5,
     ndim: Literal[2, 3] = 2,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
@@ -58,6 +61,8 @@ def find_cells(
         Take the known cells' types from this map, such as ``"cell_types"``, rather than from clustering.
     radius
         Radius in µm of the usual cell, to start from. By default it follows the known cells, and is 6 without any.
+    min_probability
+        Report only the cells that have this probability.
     ndim
         With 3, distances and shapes use ``z``. The outlines are 2D either way.
     microns_per_unit
@@ -74,9 +79,10 @@ def find_cells(
     Nothing. Unless it finds no cell, it adds
 
     ``shapes["found_cells"]``
-        Convex outlines of whole cells, which :func:`sparcle` takes as `extra_cells_key`.
+        Outlines of whole cells, which :func:`sparcle` takes as `extra_cells_key`.
     ``tables["found_cells_table"]``
-        The counts of the unsegmented transcripts in each, and its middle in µm in ``obsm["spatial"]``.
+        The counts of the unsegmented transcripts in each, its middle in µm in ``obsm["spatial"]``, and in
+        ``obs["probability"]`` the chance that it is a cell of its own, and not a part of another or debris.
 
     Examples
     --------
@@ -86,6 +92,8 @@ def find_cells(
     check_positive(radius=radius)
     if radius is not None and not _RADII[0] <= radius <= _RADII[1]:
         raise ValueError(f"`radius` is in µm and must be between {_RADII[0]:g} and {_RADII[1]:g}, not {radius!r}.")
+    if not (isinstance(min_probability, Real) and 0 <= min_probability <= 1):
+        raise ValueError(f"`min_probability` must be between 0 and 1, not {min_probability!r}.")
     seed, step = as_seed(rng), "tl.find_cells"
     slide = Slide(sdata, points_key, ndim=ndim, microns_per_unit=microns_per_unit, genes=genes)
     alone = cell_column is None and isinstance(cells_key, list | tuple) and not cells_key
@@ -98,24 +106,27 @@ def find_cells(
     segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only, exact=True)
     n_known, tiles = len(segments.names), segments.tiles
     types = given_types.from_map(sdata, labels_key, segments) if labels_key and n_known else None
-    hulls = reassign.find_missed(tiles, segments.cells, types and types.codes, radius=radius, seed=seed)
-    segments.add_found(hulls)
+    model = fit_slide(tiles, segments.cells, types and types.codes, None, seed)
+    outlines, probability = find_missed(tiles, segments.cells, model, radius=radius, min_probability=min_probability)
+    segments.add_found(outlines)
     totals = count_segmented(tiles, segments.cells)
     counts = totals.counts()
     if n_known:
         segments.check_holds_molecules(counts.indptr[n_known])
     params: dict[str, Any] = {"cells_key": keys, "cell_column": column, "nuclear_only": nuclear_only}
     params |= {"labels_key": labels_key, "radius": radius, "ndim": ndim, "genes": slide.genes, "rng": seed}
+    params["min_probability"] = float(min_probability)
     record = segments.record(step, {**params, "microns_per_unit": slide.units.as_argument})
     if types:
         types.enter(record)
-    if not len(hulls):
+    if not len(outlines):
         # spatialdata holds no empty shapes. The record lets `extra_cells_key` name the result all the same.
         store(sdata, key_added, record, None, {})
         logger.info(f"{step}: found no cell beside the {n_known:,} known, and added nothing")
         return
-    names = "found_" + pd.RangeIndex(1, len(hulls) + 1).astype(str)
+    names = "found_" + pd.RangeIndex(1, len(outlines) + 1).astype(str)
     table = new_cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
-    shapes = cell_shapes(hulls, table, slide.frame)
-    store(sdata, key_added, record, annotating(table, key_added, "cell_id"), {key_added: shapes}, content=hulls)
-    logger.info(f"{step}: found {len(hulls):,} cells beside the {n_known:,} known")
+    table.obs["probability"] = probability
+    shapes = cell_shapes(outlines, table, slide.frame)
+    store(sdata, key_added, record, annotating(table, key_added, "cell_id"), {key_added: shapes}, content=segments.hulls[n_known:])
+    logger.info(f"{step}: found {len(outlines):,} cells beside the {n_known:,} known")

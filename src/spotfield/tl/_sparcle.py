@@ -10,7 +10,9 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells import reassign, sparcle_paper
 from spotfield._core.cells.blocks import SEGMENTED, count_segmented
-from spotfield._core.cells.cell_mixture import cluster_cells
+from spotfield._core.cells.profiles import neighbors_of
+from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import unspool
@@ -161,7 +163,9 @@ def sparcle(
     if flavor == "paper":
         totals = reassign.published(tiles, cells, codes, counts, segments.centres(counts, totals.heights), **options)
     else:
-        totals = reassign.refined(tiles, cells, codes, **options)
+        model = fit_slide(tiles, cells, codes, options["reach"], options["seed"])
+        totals = reassign.refined(tiles, cells, model, min_probability=options["min_probability"])
+        options["reach"] = model.reach
     segments.check_holds_molecules(totals.assigned[0])
     # On a whole slide the sorted molecules and the counts should not be in memory together.
     tiles = segments.tiles = tiles.without_molecules()
@@ -175,7 +179,7 @@ def sparcle(
     counts = totals.counts()
     table = new_cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
     table.layers["segmented"] = totals.segmented()
-    hulls, assigned = np.maximum(segments.hulls, totals.hulls), totals.assigned
+    outlines, assigned = outlines_of(segments.hulls, totals.extents), totals.assigned
     del totals
     release_freed()
     if reference is not None:
@@ -184,7 +188,7 @@ def sparcle(
         if flavor == "paper":
             codes = sparcle_paper.fit_clusters(counts, clustering=options["clustering"], rng=options["seed"]).clusters
         else:
-            codes = cluster_cells(counts, np.random.default_rng(options["seed"]))
+            codes = model.profiles.likeliest(counts, neighbors_of(table.obsm["spatial"]))
         types = given_types.GivenTypes(codes, [str(number) for number in range(codes.max() + 1)])
     table.obs["cluster"], table.obs["found"] = _clusters(types), cells.found
     table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
@@ -205,7 +209,7 @@ def sparcle(
     if reference is not None:
         record.contents["signatures"] = reference.fingerprint
     elements = {
-        shapes_key: cell_shapes(hulls, table, slide.frame),
+        shapes_key: cell_shapes(outlines, table, slide.frame),
         transcripts_key: slide.extended(frames, _ADDED),
     }
     store(sdata, key_added, record, annotating(table, shapes_key, "cell_id"), elements, content=assigned)
@@ -221,7 +225,7 @@ def _options(flavor: str, min_probability: float | None, max_distance: float | N
     if min_probability is not None and not (isinstance(min_probability, Real) and 0 <= min_probability <= 1):
         raise ValueError(f"`min_probability` must be between 0 and 1, not {min_probability!r}.")
     given = {name: value for name, value in paper.items() if value is not None}
-    options: dict[str, Any] = {"min_probability": 0.5, "reach": reassign.REACH}
+    options: dict[str, Any] = {"min_probability": reassign.MIN_PROBABILITY, "reach": None}
     if flavor == "paper":
         options = {"min_probability": 0.0, "reach": sparcle_paper.REACH, "radius": sparcle_paper.RADIUS}
         options |= {"clustering": "phenograph", "weighted": True, "n_iterations": 3, **given}

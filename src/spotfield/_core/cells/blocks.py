@@ -10,8 +10,8 @@ from dask.delayed import Delayed
 from scipy import sparse
 
 from spotfield._core.cells.counts import Tally, assemble
-from spotfield._core.geometry.hulls import bounds_of, empty_hulls, hulls_of
-from spotfield._core.geometry.polygons import Outlined
+from spotfield._core.geometry.hulls import bounds_of, centres_of, empty_hulls, hulls_of, merge_hulls
+from spotfield._core.geometry.stars import N_RAYS, extents_of
 from spotfield._core.molecules.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.sorting import counting_order
@@ -67,8 +67,11 @@ class View:
     hulls: np.ndarray
     found: np.ndarray
     n_genes: int
-    #: Of the segments that are shapes, each set with its rows of the arrays above.
-    outlines: list[tuple[Outlined, np.ndarray]]
+
+    def whole_cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each cell in view, its first segment and the hull of them all; and by molecule, its cell or -1."""
+        _, first, local = np.unique(self.cell, return_index=True, return_inverse=True)
+        return first, merge_hulls(self.hulls, local, len(first)), np.append(local, -1).astype(np.int32)[self.segment]
 
 
 class Outcome(NamedTuple):
@@ -76,7 +79,7 @@ class Outcome(NamedTuple):
 
     counts: Tally
     segmented: Tally
-    hulls: np.ndarray  #: by cell of the tallies
+    extents: np.ndarray  #: by cell of the tallies: the star of its shaping molecules
     heights: np.ndarray  #: by cell of the tallies: the sum of z
     assigned: np.ndarray  #: molecules with a cell at the start and after each iteration
     #: For each molecule with a cell, sorted by batch: its input row, the cell and the stored probability.
@@ -95,9 +98,7 @@ def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], n
             segment[~(molecules["nuclear"] | np.append(rest["found"], False)[segment])] = -1
     x, y = molecules.coords[:, 0], molecules.coords[:, 1]
     core = (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
-    shapes: list[Outlined] = [one for one in list[object](finders) if isinstance(one, Outlined) and not nuclear_only]
-    outlines = [(one, local[one.segments]) for one in shapes]
-    return View(box, molecules, core, segment, outlines=outlines, **rest)
+    return View(box, molecules, core, segment, **rest)
 
 
 def _boxes(tiles: Tiles) -> Iterator[Box]:
@@ -108,11 +109,11 @@ def _boxes(tiles: Tiles) -> Iterator[Box]:
         yield left, top, right, bottom
 
 
-def views(tiles: Tiles, cells: Segmentation, halo: float) -> list[Delayed]:
-    """A task that gives the `View`, for each block that may hold molecules."""
+def views(tiles: Tiles, cells: Segmentation, halo: float, boxes: Sequence[Box] | None = None) -> list[Delayed]:
+    """A task that gives the `View`, for each block, or else each of the `boxes`, that may hold molecules."""
     bounds = bounds_of(cells.hulls).T.copy()
     tasks = []
-    for box in _boxes(tiles):
+    for box in _boxes(tiles) if boxes is None else boxes:
         if tiles.around(box) is None:
             continue
         wide = box[0] - halo - 1, box[1] - halo - 1, box[2] + halo + 1, box[3] + halo + 1
@@ -180,7 +181,10 @@ class Ledger:
         heights = np.zeros(len(cells))
         if molecules.coords.shape[1] == 3:
             heights = np.bincount(cell + 1, molecules.coords[:, 2] * molecules.counts, len(cells) + 1)[1:]
-        hulls = hulls_of(molecules.coords, np.where(False if shaping is None else shaping, cell, -1), len(cells))
+        extents = np.zeros((len(cells), N_RAYS), np.float32)
+        if shaping is not None:
+            centres = centres_of(merge_hulls(view.hulls, local, len(cells)))
+            extents = extents_of(molecules.coords, np.where(shaping, cell, -1), centres)
         start = segmented.data.sum(dtype=float)
         assigned = np.array([start, *(start + np.array(earlier)), counts.data.sum(dtype=float)])
 
@@ -190,7 +194,7 @@ class Ledger:
         kept = kept[order]
         stored = np.ceil((np.zeros(0) if probability is None else probability[kept]) * (SEGMENTED - 1.0))
         rows = molecules["row"][kept], cells[cell[kept]], np.where(fixed[kept], SEGMENTED, stored).astype(np.uint16)
-        outcome = Outcome(Tally(cells, counts), Tally(cells, segmented), hulls, heights, assigned, rows, batch_starts)
+        outcome = Outcome(Tally(cells, counts), Tally(cells, segmented), extents, heights, assigned, rows, batch_starts)
         return self._spool.put(outcome, 10 * len(kept) + 8 * (counts.nnz + segmented.nnz))
 
 
@@ -199,12 +203,12 @@ class Totals:
 
     def __init__(self, ledger: Ledger, tasks: Sequence[Delayed], shape: tuple[int, int], description: str) -> None:
         self._held, self._shape, self.offsets = list(run(tasks, description)), shape, ledger.offsets
-        #: By cell, the hull of its shaping molecules and the sum of z over its molecules.
-        self.hulls, self.heights = empty_hulls(shape[0]), np.zeros(shape[0])
+        #: By cell, the star of its shaping molecules and the sum of z over its molecules.
+        self.extents, self.heights = np.zeros((shape[0], N_RAYS), np.float32), np.zeros(shape[0])
         assigned = []
         for outcome in self._outcomes():
             cells = outcome.counts.cells
-            self.hulls[cells] = np.maximum(self.hulls[cells], outcome.hulls)
+            self.extents[cells] = np.maximum(self.extents[cells], outcome.extents)
             self.heights[cells] += outcome.heights
             assigned.append(np.array(outcome.assigned))
         self.assigned = np.sum(assigned, axis=0)

@@ -1,136 +1,97 @@
-"""Which cells each dangling molecule of a block is weighed against."""
+"""Which cells each molecule of a block is weighed against."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from spotfield._core.geometry.hulls import distance_to
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.sorting import bins_of, sort_into_bins
+from spotfield._core.runtime.sorting import counting_order
 
-BIN = 3.0
-_BINS_PER_PATCH = 7
-_MOLECULES_PER_PROBE, _FEWEST_PROBES = 8, 6000
-# Steps of a low-discrepancy sequence in three dimensions.
-_PROBE_STEPS = np.array([0.8191725133961645, 0.6710436067037893, 0.5497004779019703])
-
-
-@dataclass(frozen=True)
-class Points:
-    """Dangling molecules and probes, sorted by bin, in float32 µm from the block's corner.
-
-    Probes are weightless points spread evenly over the tissue. Summing a density over them integrates it.
-    """
-
-    x: np.ndarray
-    y: np.ndarray
-    z: np.ndarray
-    gene: np.ndarray
-    weight: np.ndarray
-    row: np.ndarray  #: among the block's molecules; -1 for a probe
-    starts: np.ndarray  #: of each bin
-    shape: tuple[int, int]  #: rows and columns of bins
-    probe_area: float
-    thickness: float  #: 0 in 2D
-
-    @classmethod
-    def of(cls, coords: np.ndarray, genes: np.ndarray, weights: np.ndarray, dangling: np.ndarray) -> "Points":
-        """`coords` are three rows (x, y, z) that start at 0, and `dangling` holds indices."""
-        extent = np.maximum(coords.max(axis=1), np.array([1, 1, 0], np.float32))
-        n_columns, n_rows = (int(side / BIN) + 1 for side in extent[:2])
-        n_probes = max(len(dangling) // _MOLECULES_PER_PROBE, _FEWEST_PROBES)
-        probes = _PROBE_STEPS[:, None] * np.arange(n_probes)
-        probes = ((probes - np.floor(probes)) * extent[:, None]).astype(np.float32)
-        shape = n_rows, n_columns
-        # Bare glass is no evidence that the background is low.
-        occupied = np.zeros(n_rows * n_columns, bool)
-        occupied[bins_of(coords[0], coords[1], BIN * _BINS_PER_PATCH, shape)] = True
-        probes = probes[:, occupied[bins_of(probes[0], probes[1], BIN * _BINS_PER_PATCH, shape)]]
-        places = np.concatenate([coords.take(dangling, axis=1), probes], axis=1)
-        order, starts = sort_into_bins(places[0], places[1], BIN, shape)
-        row = np.append(dangling, np.full(probes.shape[1], -1))[order]
-        x, y, z = places.take(order, axis=1)
-        area, thickness = float(extent[0] * extent[1]) / n_probes, float(extent[2])
-        return cls(x, y, z, genes[row], weights[row] * (row >= 0), row, starts, shape, area, thickness)
+#: Molecules in one cube of this side, in µm, share their candidates. It is under the radius of most nuclei.
+BIN = 2.5
+# A place seldom borders on more cells than this. Depth adds those above and below.
+_CANDIDATES_IN_2D, _CANDIDATES_IN_3D = 4, 6
 
 
 class Pairs(NamedTuple):
-    """For each cell, a run of the points that it may own."""
+    """For each cell, a run of the molecules that it holds or may own."""
 
     starts: np.ndarray
-    point: np.ndarray
-    distance: np.ndarray  #: from the cell's outline
+    molecule: np.ndarray
+    gap: np.ndarray  #: µm from the cell's segment; 0 inside it
+
+    def cells(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+
+    def subset(self, kept: np.ndarray) -> "Pairs":
+        """The pairs at these sorted positions."""
+        return Pairs(np.searchsorted(kept, self.starts), self.molecule[kept], self.gap[kept])
 
 
 def pair_up(
-    points: Points, hulls: np.ndarray, z_ranges: np.ndarray, n_nearest: int, reach: float
+    places: np.ndarray, holder: np.ndarray, hulls: np.ndarray, z_ranges: np.ndarray, reaches: np.ndarray
 ) -> tuple[Pairs, np.ndarray]:
-    """Pair the points of each bin with its nearest hulls. Also returns each point's distance from the nearest."""
-    hulls, z_ranges = np.ascontiguousarray(hulls, np.float32), np.ascontiguousarray(z_ranges, np.float32)
-    nearest = _nearest_to_bins(hulls, *points.shape, n_nearest, float(reach + BIN * 0.71))
-    *pairs, gap = _expand(hulls, z_ranges, nearest, points.starts, points.x, points.y, points.z, float(reach))
-    return Pairs(*pairs), gap
+    """Pair each molecule with its holder, or else with the cells that are nearest for their `reaches`.
+
+    `places` are float32 rows of x, y, z from 0. Also returns each molecule's nearest cell, or -1.
+    """
+    shape = tuple(int(float(places[:, axis].max(initial=0)) / BIN + 1e-6) + 1 for axis in range(3))
+    n_candidates = _CANDIDATES_IN_3D if shape[2] > 1 else _CANDIDATES_IN_2D
+    hulls, z_ranges, reaches = (np.ascontiguousarray(one, np.float32) for one in (hulls, z_ranges, reaches))
+    by_bin = np.full((*shape, n_candidates), -1, np.int32)
+    _rank_cells(by_bin, hulls, z_ranges, reaches)
+    cells, gaps, nearest = _measure_gaps(places, holder, by_bin, hulls, z_ranges, reaches)
+    order, starts = counting_order(cells.ravel(), len(hulls))
+    return Pairs(starts, (order // n_candidates).astype(np.uint32), gaps.ravel()[order]), nearest
+
+
+@kernel(fastmath=True, inline="always")
+def _gap(across: float, z_ranges: np.ndarray, cell: int, z: float) -> float:
+    above = max(z_ranges[cell, 0] - z, z - z_ranges[cell, 1], 0)
+    return np.sqrt(max(across, 0) ** 2 + above**2)
+
+
+@kernel(inline="always")
+def _bins_between(low: float, high: float, reach: float, n_bins: int) -> range:
+    return range(max(int((low - reach) / BIN), 0), min(int((high + reach) / BIN) + 1, n_bins))
 
 
 @kernel(fastmath=True)
-def _nearest_to_bins(hulls: np.ndarray, n_rows: int, n_columns: int, n_nearest: int, reach: float) -> np.ndarray:
-    distances = np.full((n_rows * n_columns, n_nearest), reach, np.float32)
-    cells = np.full((n_rows * n_columns, n_nearest), -1, np.int32)
-    for cell in range(len(hulls)):
-        left, right = (
-            max(0, int((-hulls[cell, 8] - reach) / BIN)),
-            min(n_columns, int((hulls[cell, 0] + reach) / BIN) + 1),
-        )
-        top, bottom = (
-            max(0, int((-hulls[cell, 12] - reach) / BIN)),
-            min(n_rows, int((hulls[cell, 4] + reach) / BIN) + 1),
-        )
-        for row in range(top, bottom):
-            for column in range(left, right):
-                distance = distance_to(hulls, cell, np.float32((column + 0.5) * BIN), np.float32((row + 0.5) * BIN))
-                index, rank = row * n_columns + column, n_nearest - 1
-                if distance < distances[index, rank]:
-                    while rank > 0 and distance < distances[index, rank - 1]:
-                        distances[index, rank], cells[index, rank] = distances[index, rank - 1], cells[index, rank - 1]
-                        rank -= 1
-                    distances[index, rank], cells[index, rank] = distance, cell
-    return cells
+def _rank_cells(cells: np.ndarray, hulls: np.ndarray, z_ranges: np.ndarray, reaches: np.ndarray) -> None:
+    costs = np.full(cells.shape, 1e9, np.float32)
+    for cell, reach in enumerate(reaches):
+        layers = _bins_between(z_ranges[cell, 0], z_ranges[cell, 1], reach, cells.shape[2])
+        for i in _bins_between(-hulls[cell, 8], hulls[cell, 0], reach, cells.shape[0]):
+            for j in _bins_between(-hulls[cell, 12], hulls[cell, 4], reach, cells.shape[1]):
+                across = distance_to(hulls, cell, np.float32((i + 0.5) * BIN), np.float32((j + 0.5) * BIN))
+                for k in layers:
+                    cost = _gap(across, z_ranges, cell, (k + 0.5) * BIN) / reach
+                    rank = cells.shape[3] - 1
+                    if cost < costs[i, j, k, rank]:
+                        while rank > 0 and cost < costs[i, j, k, rank - 1]:
+                            costs[i, j, k, rank] = costs[i, j, k, rank - 1]
+                            cells[i, j, k, rank] = cells[i, j, k, rank - 1]
+                            rank -= 1
+                        costs[i, j, k, rank], cells[i, j, k, rank] = cost, cell
 
 
 @kernel(fastmath=True)
-def _expand(
-    hulls: np.ndarray,
-    z_ranges: np.ndarray,
-    nearest: np.ndarray,
-    bin_starts: np.ndarray,
-    x: np.ndarray,
-    y: np.ndarray,
-    z: np.ndarray,
-    reach: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    starts = np.zeros(len(hulls) + 1, np.int64)
-    for index in range(len(nearest)):
-        for cell in nearest[index]:
-            if cell >= 0:
-                starts[cell + 1] += bin_starts[index + 1] - bin_starts[index]
-    for cell in range(len(hulls)):
-        starts[cell + 1] += starts[cell]
-    free = starts.copy()
-    point, distance = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.float32)
-    for index in range(len(nearest)):
-        for cell in nearest[index]:
-            if cell >= 0:
-                for i in range(bin_starts[index], bin_starts[index + 1]):
-                    point[free[cell]] = i
-                    free[cell] += 1
-    gap = np.full(len(x), reach, np.float32)
-    zero = np.float32(0)
-    for cell in range(len(hulls)):
-        for j in range(starts[cell], starts[cell + 1]):
-            i = point[j]
-            across = max(distance_to(hulls, cell, x[i], y[i]), zero)
-            above = max(z_ranges[cell, 0] - z[i], z[i] - z_ranges[cell, 1], zero)
-            distance[j] = np.sqrt(across * across + above * above)
-            gap[i] = min(gap[i], distance[j])
-    return starts, point, distance, gap
+def _measure_gaps(
+    places: np.ndarray, holder: np.ndarray, by_bin: np.ndarray, hulls: np.ndarray, z_ranges: np.ndarray, reaches: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    cells = np.full((len(places), by_bin.shape[3]), -1, np.int32)
+    gaps, nearest = np.zeros(cells.shape, np.float32), holder.copy()
+    for row in range(len(places)):
+        x, y, z = places[row, 0], places[row, 1], places[row, 2]
+        cells[row, 0], least = holder[row], 1e9
+        for rank in range(cells.shape[1] if holder[row] < 0 else 0):
+            cell = by_bin[int(x / BIN), int(y / BIN), int(z / BIN), rank]
+            if cell < 0:
+                break
+            gap = _gap(distance_to(hulls, cell, x, y), z_ranges, cell, z)
+            if gap <= reaches[cell]:
+                cells[row, rank], gaps[row, rank] = cell, gap
+                if gap < least:
+                    nearest[row], least = cell, gap
+    return cells, gaps, nearest

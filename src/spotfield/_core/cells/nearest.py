@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.cells.blocks import Ledger, Segmentation, Totals, View, views
-from spotfield._core.cells.candidates import Points, pair_up
+from spotfield._core.cells.candidates import pair_up
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.tasks import run, task
@@ -14,24 +14,21 @@ from spotfield._core.runtime.tasks import run, task
 _STEP = 0.002
 
 
-def _nearest(view: View, reach: float) -> tuple[np.ndarray, np.ndarray]:
-    """By molecule: its segment or else the nearest in x and y, and the distance; infinite if none is within reach."""
-    segment, distance = view.segment.copy(), np.where(view.segment >= 0, -1.0, np.inf)
-    molecules = view.molecules
-    if len(molecules):
-        corner = molecules.coords[:, :2].min(axis=0)
-        coords = np.zeros((3, len(molecules)), np.float32)
-        coords[:2] = (molecules.coords[:, :2] - corner).T
-        points = Points.of(coords, molecules.genes, molecules.counts, np.flatnonzero(view.core & (segment < 0)))
-        pairs, gap = pair_up(points, view.hulls - reach_of(corner), np.zeros((len(view.hulls), 2)), 4, reach)
-        best = np.flatnonzero((pairs.distance <= gap[pairs.point]) & (points.row[pairs.point] >= 0))
-        rows = points.row[pairs.point[best]]
-        segment[rows], distance[rows] = np.searchsorted(pairs.starts, best, side="right") - 1, pairs.distance[best]
-    return segment, distance
+def nearest_segments(view: View, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """By molecule: its segment or else the nearest in x and y, and the distance; -1 and infinity beyond `reach`."""
+    coords, n_segments = view.molecules.coords[:, :2], len(view.hulls)
+    corner = np.array([axis.min(initial=view.box[2 + k]) for k, axis in enumerate(coords.T)])
+    places = np.zeros((len(coords), 3), np.float32)
+    places[:, :2] = coords - corner
+    hulls = view.hulls - reach_of(corner)
+    pairs, nearest = pair_up(places, view.segment, hulls, np.zeros((n_segments, 2)), np.full(n_segments, reach))
+    distance = np.full(len(coords), np.inf, np.float32)
+    np.minimum.at(distance, pairs.molecule, pairs.gap)
+    return nearest, np.where(view.segment >= 0, -1, distance)
 
 
 def _histogram(view: View, *, reach: float) -> np.ndarray:
-    distance = _nearest(view, reach)[1]
+    distance = nearest_segments(view, reach)[1]
     near = view.core & (distance <= reach)
     steps = np.ceil(distance[near] / _STEP).clip(min=-1).astype(int) + 1
     return np.bincount(steps, view.molecules.counts[near], int(reach / _STEP) + 3)
@@ -45,7 +42,7 @@ def cutoff_for(tiles: Tiles, cells: Segmentation, n_molecules: float, reach: flo
 
 
 def _expand(view: View, *, ledger: Ledger, cutoff: float) -> Any:
-    segment, distance = _nearest(view, cutoff + 1)
+    segment, distance = nearest_segments(view, cutoff + 1)
     return ledger.enter(view, np.where(distance <= cutoff, segment, -1), fixed=view.segment >= 0)
 
 

@@ -67,18 +67,9 @@ def bounds_of(hulls: np.ndarray) -> np.ndarray:
     return hulls[:, [8, 12, 0, 4]] * [-1, -1, 1, 1]
 
 
-def areas_of(hulls: np.ndarray) -> np.ndarray:
-    """Half the sum, over the sides, of length times reach."""
-    sides = np.roll(hulls, 1, axis=1) + np.roll(hulls, -1, axis=1) - 2 * np.cos(_ANGLES[1]) * hulls
-    return np.maximum((sides * (hulls - reach_of(centres_of(hulls)))).sum(axis=1) / (2 * np.sin(_ANGLES[1])), 0)
-
-
-def spreads_of(hulls: np.ndarray) -> np.ndarray:
-    """The covariances (xx, xy, yy) of the filled ellipses with the same widths."""
-    half = N_DIRECTIONS // 2
-    x, y = DIRECTIONS[:, :half]
-    variances = ((hulls[:, :half] + hulls[:, half:]) / 4) ** 2
-    return np.einsum("nk,ak->na", variances, np.linalg.pinv(np.column_stack([x * x, 2 * x * y, y * y])))
+def radii_of(hulls: np.ndarray) -> np.ndarray:
+    """Half the mean width."""
+    return hulls.mean(axis=1)
 
 
 def as_polygons(hulls: np.ndarray, margin: float = 0.05) -> np.ndarray:

@@ -1,6 +1,4 @@
-"""Which polygon or circle holds each molecule, and how far a place lies from one."""
-
-from typing import Protocol, runtime_checkable
+"""Which polygon or circle holds each molecule."""
 
 import numpy as np
 import shapely
@@ -9,16 +7,6 @@ from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import sort_into_bins
 
 _BIN = 4.0
-
-
-@runtime_checkable
-class Outlined(Protocol):
-    """Segments that are shapes."""
-
-    segments: np.ndarray
-
-    def rings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `rings_of` gives them, in µm."""
 
 
 @kernel(inline="always")
@@ -32,26 +20,6 @@ def ring_holds(ring: np.ndarray, x: float, y: float) -> bool:
             inside = not inside
         ax, ay = bx, by
     return inside
-
-
-@kernel(fastmath=True, error_model="numpy")
-def distances_to_ring(ring: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """From float32 places to a closed float32 ring; 0 inside it."""
-    zero, one, tiny = np.float32(0), np.float32(1), np.float32(1e-12)
-    squared, crossings = np.full(len(x), 1e12, np.float32), np.zeros(len(x), np.int32)
-    for k in range(len(ring) - 1):
-        ax, ay, by = ring[k, 0], ring[k, 1], ring[k + 1, 1]
-        dx, dy = ring[k + 1, 0] - ax, by - ay
-        scale = one / max(dx * dx + dy * dy, tiny)
-        for i in range(len(x)):
-            u, v = x[i] - ax, y[i] - ay
-            along = min(max((u * dx + v * dy) * scale, zero), one)
-            across_x, across_y = u - along * dx, v - along * dy
-            squared[i] = min(squared[i], across_x * across_x + across_y * across_y)
-            crossings[i] += ((ay > y[i]) != (by > y[i])) & ((u * dy < v * dx) == (dy > 0))
-    for i in range(len(x)):
-        squared[i] = zero if crossings[i] & 1 else np.sqrt(squared[i])
-    return squared
 
 
 def rings_of(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from spatialdata import SpatialData
 from spatialdata.models import ShapesModel
 
 from spotfield._core.cells.blocks import Finder, Segmentation, measure_hulls, sub_ticks
-from spotfield._core.geometry.hulls import as_polygons, bounds_of, centres_of, empty_hulls, merge_hulls, reach_of
+from spotfield._core.geometry.hulls import bounds_of, centres_of, empty_hulls, merge_hulls, reach_of
 from spotfield._core.molecules.shards import Box, Columns
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
@@ -237,10 +237,11 @@ class Segments:
                 f"{_extent(self.tiles.low, self.tiles.high)}. Check their transformations and `microns_per_unit`."
             )
 
-    def add_found(self, hulls: np.ndarray) -> None:
+    def add_found(self, polygons: np.ndarray) -> None:
         """Add extra cells with these outlines in µm, and no names. The molecules must have been read with `exact`."""
         cells, first = self.cells, len(self.cells.cell)
-        found = read_shapes(GeoDataFrame(geometry=as_polygons(hulls)), "", np.eye(4))
+        found = read_shapes(GeoDataFrame(geometry=polygons), "", np.eye(4))
+        hulls = found.hulls
 
         def finders(box: Box, near: np.ndarray) -> list[Finder]:
             return [*cells.finders(box, near), found.finder(box, near[near >= first] - first, first)]
@@ -268,7 +269,7 @@ def new_cell_table(counts: sparse.csr_matrix, names: pd.Index, genes: Sequence[s
     return AnnData(counts, obs=obs, var=pd.DataFrame(index=pd.Index(genes, dtype=object)), obsm={"spatial": centres})
 
 
-def cell_shapes(hulls: np.ndarray, table: AnnData, frame: Frame) -> GeoDataFrame:
+def cell_shapes(polygons: np.ndarray, table: AnnData, frame: Frame) -> GeoDataFrame:
     """Outlines in µm for the rows of a `new_cell_table`."""
-    shapes = GeoDataFrame(geometry=as_polygons(hulls), index=pd.Index(table.obs["cell_id"].array))
+    shapes = GeoDataFrame(geometry=polygons, index=pd.Index(table.obs["cell_id"].array))
     return ShapesModel.parse(shapes, transformations=frame.transformations(2))

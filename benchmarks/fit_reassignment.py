@@ -1,0 +1,262 @@
+"""Fit the weights of `tl.sparcle` and `tl.find_cells`, and write them into the package.
+
+    python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE]
+
+It reads the pancreas and embryo 1 from SPOTFIELD_DATA, below `FITTED_BELOW` only, and simulates the rest.
+"""
+
+import argparse
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+from other_tissues import other_tissue
+from reassignment_slides import FITTED_BELOW, UNKNOWN, from_nuclei, from_simulation, pancreas_from_cells
+from scipy.spatial import cKDTree
+from spatialdata.models import PointsModel
+
+import spotfield as sf
+from spotfield._core.cells import missed, network, passes, reassign
+from spotfield._core.cells.blocks import views
+from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.runtime.tasks import run
+from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation.segments import Segments
+
+#: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
+DRAWN = {"pancreas": 330_000, "pancreas cells": 90_000, "embryo1": 230_000, "simulated": 380_000}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 14, 1024, 0.01, 0.01
+JUDGE_DECAY = 0.2  # there are far fewer cells than molecules
+
+
+def thinned(known, share, rng):
+    return replace(known, rows=known.rows[rng.random(len(known.rows)) < share])
+
+
+def with_fewer_genes(known, share, rng):
+    genes = known.rows["gene"].cat.categories
+    return replace(known, rows=known.rows[known.rows["gene"].isin(genes[rng.random(len(genes)) < share])])
+
+
+def lacking(known, share, rng):
+    return known.keeping(rng.random(len(known.segments)) >= share)
+
+
+def variants(known, rng):
+    """A real slide as it is, and as other assays and segmenters would give it."""
+    yield known
+    yield lacking(known, 0.15, rng)
+    change = rng.integers(4)
+    if change < 2:
+        yield (thinned, with_fewer_genes)[change](known, rng.uniform(0.15, 0.5), rng)
+    else:
+        yield thinned(known, rng.uniform(0.5, 1), rng).grown((-0.7, 0.7)[change - 2])
+
+
+def real_slides(without, rng):
+    if without != "pancreas":
+        nuclei, cells = from_nuclei("pancreas"), pancreas_from_cells()
+        # Outside the stains lie both debris and the parts of cells that the stains missed.
+        cells = replace(cells, rows=cells.rows.assign(true_cell=cells.rows["true_cell"].replace(-1, UNKNOWN)))
+        for left in range(300, 7200, 1150):
+            box = left, 0, left + 1150, FITTED_BELOW
+            yield from (("pancreas", one) for one in variants(nuclei.within(*box), rng))
+            tight = cells.within(left, 0, left + 1150, FITTED_BELOW / 2).grown(-rng.uniform(0.3, 1.2))
+            yield "pancreas cells", lacking(tight, rng.uniform(0, 0.1), rng)
+    if without != "embryo1":
+        for left in (300, 700, 1100):
+            part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
+            yield from (("embryo1", one) for one in variants(part, rng))
+
+
+def simulated_slides(rng, n=200):
+    for index in range(n):
+        n_genes = int(rng.choice([30, 100, 300, 1000, 3000], p=[0.3, 0.3, 0.25, 0.1, 0.05]))
+        common = {"size": 200, "n_genes": n_genes, "n_types": int(rng.choice([1, 4, 12, 20])), "rng": index}
+        common |= {"background": rng.uniform(0.005, 0.12), "leak": rng.uniform(0, 0.15)}
+        depth = np.exp(rng.uniform(np.log(0.12), np.log(3)))
+        if index % 8 == 7:
+            common |= {"size": 130, "ndim": 3, "thickness": rng.choice([10, 20, 30])}
+            sdata = sf.datasets.simulate(density=2 * depth, **common)
+        elif index % 2:
+            rings = rng.choice([0, 0, 0, 0.6])
+            sdata = sf.datasets.simulate(density=depth, packing=rng.choice(["loose", "dense"]), rings=rings, **common)
+        else:
+            shape = rng.choice(["ellipses", "lobes", "clouds"])
+            sdata = other_tissue(shape, spacing=rng.uniform(11, 20), per_cell=140 * depth, **common)
+        whole_cells = index % 5 < 2 and index % 8 != 7 and index % 3 > 0
+        known = from_simulation(sdata, whole_cells)
+        known = known.grown(rng.choice([0, 0, -1, -2]) if whole_cells else rng.choice([0, 0, 0, -0.8, -1.4]))
+        yield "simulated", lacking(known, rng.choice([0, 0, 0.1, 0.25]), rng)
+
+
+class Block(NamedTuple):
+    kind: str
+    assignment: passes.Assignment
+    true_cell: np.ndarray  #: by molecule of the scene; UNKNOWN in the halo and in the segments
+    in_cell: np.ndarray  #: by cell of the scene
+
+
+def read(known):
+    """The slide as `tl.sparcle` sees it. In 3D a segment is its molecules, as a polygon has no depth."""
+    sdata, keys, column = known.sdata(), ["segments"] if len(known.segments) else [], None
+    if "z" in known.rows:
+        rows = known.rows[["x", "y", "z", "gene"]].reset_index(drop=True)
+        rows["segment"] = known.rows["nucleus_id"].where(np.isin(known.rows["nucleus_id"] - 1, known.in_cell), 0).array
+        sdata["transcripts"], keys, column = PointsModel.parse(rows, feature_key="gene"), [], "segment"
+    segments = Segments(sdata, Slide(sdata, None, ndim=2 + ("z" in known.rows), microns_per_unit=1), keys, column, exact=True)
+    ids = segments.names.astype(int).to_numpy()
+    return segments, ids - 1 if column else known.in_cell[ids]
+
+
+def blocks_of(kind, known):
+    segments, in_cell = read(known)
+    model = fit_slide(segments.tiles, segments.cells, None, None, 0)
+    for view in run(views(segments.tiles, segments.cells, model.reach + reassign.MARGIN)):
+        if len(view.cell) and view.core.any():
+            assignment = reassign.start(view, model)
+            truth = known.rows["true_cell"].to_numpy()[view.molecules["row"]]
+            truth = np.where(view.core & (view.segment < 0), truth, UNKNOWN).astype(np.int32)
+            yield Block(kind, assignment, truth[assignment.scene.rows], in_cell[np.unique(view.cell)])
+
+
+def examples(block, share, rng):
+    """For a sample of molecules: the features of their pairs, each pair's molecule, and whether it is the true one."""
+    pairs = block.assignment.pairs
+    drawn = ((rng.random(len(block.true_cell)) < share) & (block.true_cell != UNKNOWN))[pairs.molecule]
+    features = np.concatenate(list(block.assignment.features()))[drawn]
+    truth = block.true_cell[pairs.molecule[drawn]]
+    return features, pairs.molecule[drawn], (truth >= 0) & (truth == block.in_cell[pairs.cells()[drawn]])
+
+
+def forward(layers, features):
+    values = [features]
+    for layer in layers:
+        values.append(values[-1] @ layer[:-1] + layer[-1])
+        if layer is not layers[-1]:
+            np.maximum(values[-1], 0, out=values[-1])
+    return values
+
+
+def gradients(layers, features, group, right):
+    """Of the mean log loss of a softmax over each group's rows and "none"; and that loss."""
+    values = forward(layers, features)
+    odds = np.exp(values[-1][:, 0].clip(-30, 30))
+    total, good = np.bincount(group, odds) + 1, np.bincount(group, odds * right)
+    good[good == 0] = 1
+    slope = (odds * (1 / total[group] - right / good[group]) / len(total)).astype(np.float32)[:, None]
+    found = []
+    for layer, inputs in zip(layers[::-1], values[-2::-1], strict=True):
+        found.append(np.vstack([inputs.T @ slope, slope.sum(axis=0)]))
+        slope = slope @ layer[:-1].T * (inputs > 0) if inputs is not features else None
+    return found[::-1], np.log(total / good).mean()
+
+
+def train(features, group, right, rng, epochs=EPOCHS, decay=DECAY):
+    """Adam with weight decay, on standardised features. The standardisation is then folded into the first layer."""
+    names, group = np.unique(group, return_inverse=True)
+    group = rng.permutation(len(names))[group]
+    order = np.argsort(group, kind="stable")
+    mean, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float) + 0.05
+    features = (features[order] - mean.astype(np.float32)) / spread.astype(np.float32)
+    group, right = group[order], right[order]
+    batch = min(BATCH, len(names) // 100)
+    batches = list(itertools.pairwise(np.searchsorted(group, np.arange(0, len(names), batch))))
+    sizes = itertools.pairwise([features.shape[1], *network.WIDTHS, 1])
+    layers = [rng.normal(0, n**-0.5, (n + 1, m)).astype(np.float32) for n, m in sizes]
+    speeds, squares = ([np.zeros_like(layer) for layer in layers] for _ in range(2))
+    schedule, losses = np.concatenate([rng.permutation(len(batches)) for _ in range(epochs)]), []
+    for step, index in enumerate(schedule):
+        rows = slice(*batches[index])
+        slopes, loss = gradients(layers, features[rows], group[rows] - group[rows][0], right[rows])
+        losses.append(loss)
+        rate = LEARNING_RATE * min(step / 300, 1 - step / len(schedule))
+        for layer, slope, speed, square in zip(layers, slopes, speeds, squares, strict=True):
+            speed += 0.1 * (slope - speed)
+            square += 0.01 * (slope**2 - square) + 1e-20
+            layer -= rate * (speed / (np.sqrt(square) + 1e-8) + decay * layer)
+            layer[np.abs(layer) < 1e-12] = speed[np.abs(speed) < 1e-20] = 0  # subnormal numbers are slow
+    print(f"{len(names):,} examples, log loss {np.mean(losses[-len(batches) :]):.4f}", flush=True)
+    layers[0][:-1] /= spread[:, None]
+    layers[0][-1] -= mean @ layers[0][:-1]
+    return tuple(layer.round(4) for layer in layers)
+
+
+def fit_pass(blocks, rng):
+    known = {kind: sum((one.true_cell != UNKNOWN).sum() for one in blocks if one.kind == kind) for kind in DRAWN}
+    n_simulated = sum(block.kind == "simulated" for block in blocks)
+    parts = []
+    for index, block in enumerate(blocks):
+        share = DRAWN[block.kind] / known[block.kind]
+        if block.kind == "simulated":  # or the deepest would drown the sparse ones
+            share = DRAWN[block.kind] / n_simulated / (block.true_cell != UNKNOWN).sum()
+        features, molecule, right = examples(block, share, rng)
+        parts.append((features, molecule.astype(np.int64) + (index << 32), right))
+    fitted = train(*(np.concatenate(one) for one in zip(*parts, strict=True)), rng)
+    for block in blocks:
+        block.assignment.rescore(fitted)
+    return fitted
+
+
+def seeds_of(known):
+    """The features of the seeds of `tl.find_cells`, and whether each is the first in a cell that has no segment."""
+    segments, in_cell = read(known)
+    tiles, rows = segments.tiles, known.rows
+    model = fit_slide(tiles, segments.cells, None, None, 0)
+    model = model if len(in_cell) else model._replace(reach=12.0)
+    middles = rows.groupby("true_cell")[["x", "y"]].mean()
+    for view in run(views(tiles, segments.cells, model.reach + reassign.MARGIN)):
+        if (seeds := missed.propose(view, model, radius=None, crowding=tiles.crowding())) is None:
+            continue
+        # In a simulation, a molecule may have strayed from its cell.
+        at = rows["cell_at"] - 1 if "cell_at" in rows else rows["true_cell"]
+        under = at.to_numpy()[view.molecules["row"][cKDTree(view.molecules.coords[:, :2]).query(seeds.centres)[1]]]
+        order = np.argsort(np.hypot(*(seeds.centres - middles.reindex(under).to_numpy()).T))
+        first = np.isin(np.arange(len(under)), order[np.unique(under[order], return_index=True)[1]])
+        inside = ((seeds.centres >= view.box[:2]) & (seeds.centres < view.box[2:])).all(axis=1)
+        yield seeds.features[inside], (first & (under >= 0) & ~np.isin(under, in_cell))[inside]
+
+
+def fit_judge(slides, rng):
+    searched = []
+    for index, (kind, known) in enumerate(slides):
+        if kind == "pancreas cells":
+            known = replace(known, rows=known.rows.assign(true_cell=known.rows["true_cell"].clip(lower=-1)))
+        searched.append(known)
+        if index % 3 == 0 and "z" not in known.rows:
+            searched.append(lacking(known if kind == "simulated" else known.within(bottom=200), 1, rng))
+        if index % 15 == 0 and kind == "simulated" and "z" not in known.rows:
+            noise = known.rows.assign(x=rng.uniform(0, 200, len(known.rows)), y=rng.uniform(0, 200, len(known.rows)))
+            searched.append(lacking(replace(known, rows=noise.assign(true_cell=-1, cell_at=0)), 1, rng))
+    parts = [part for known in searched for part in seeds_of(known)]
+    features, right = (np.concatenate(one) for one in zip(*parts, strict=True))
+    return train(features, np.arange(len(right)), right, rng, decay=JUDGE_DECAY)
+
+
+def write(networks, path):
+    lists = {name: [layer.astype(float).round(4).tolist() for layer in layers] for name, layers in networks.items()}
+    path.write_text(json.dumps(lists, separators=(",", ":")).replace("],", "],\n") + "\n", encoding="utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without", choices=["pancreas", "embryo1"], help="a real tissue to leave out")
+    parser.add_argument("--output", type=Path, default=network.WEIGHTS_FILE)
+    arguments = parser.parse_args()
+    sf.settings.verbosity, sf.settings.progress = 1, False
+    rng = np.random.default_rng(0)
+    slides = [*real_slides(arguments.without, rng), *simulated_slides(np.random.default_rng(1))]
+    blocks = [block for kind, known in slides for block in blocks_of(kind, known)]
+    networks = {name: fit_pass(blocks, rng) for name in passes.PASSES}
+    write(networks, arguments.output)
+    del blocks
+    network.WEIGHTS_FILE = arguments.output  # seeds are judged by what these passes make of them
+    write(networks | {missed.JUDGE: fit_judge(slides, rng)}, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

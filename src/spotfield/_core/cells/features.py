@@ -1,0 +1,158 @@
+"""What the score knows of a molecule and a cell. No feature has a unit or names a gene."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from spotfield._core.cells.candidates import Pairs
+from spotfield._core.cells.scene import PIXELS, Scene
+from spotfield._core.runtime.kernels import kernel
+
+N_FEATURES = 37
+_NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
+_PRIOR_MOLECULES = 30.0  # of its type, which steady a cell's own gene frequencies
+_SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
+
+
+class Estimate(NamedTuple):
+    """What the last pass believed."""
+
+    chance: np.ndarray  #: by pair
+    free: np.ndarray  #: by molecule: the chance of no cell
+    free_density: np.ndarray  #: a raster of those chances, blurred over about a cell
+    types: np.ndarray  #: by cell
+    ratios: np.ndarray  #: types by genes: cleaned frequencies over the slide's
+    overall: np.ndarray  #: by gene: the slide's frequencies
+
+
+@kernel(inline="always", error_model="numpy")
+def _versus(a: float, b: float) -> float:
+    """Like half the log of a / b, but between -1 and 1."""
+    return (a - b) / (a + b + 1e-9)
+
+
+@kernel(inline="always")
+def _at(raster: np.ndarray, x: float, y: float) -> float:
+    return raster[min(max(int(x * PIXELS), 0), raster.shape[0] - 1), min(max(int(y * PIXELS), 0), raster.shape[1] - 1)]
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -> np.ndarray:
+    """For each place, the sums of the four `values` of the others, fading over two pixels of this `side`."""
+    u, v = (x - x.min()) / side + 1, (y - y.min()) / side + 1
+    raster, sums = np.zeros((int(u.max()) + 2, int(v.max()) + 2, 4), np.float32), np.empty_like(values)
+    for i in range(len(x)):
+        for k in range(4):
+            raster[np.uint32(u[i]), np.uint32(v[i]), k] += values[i, k]
+    for i in range(len(x)):
+        column, line = np.uint32(u[i]), np.uint32(v[i])
+        right, below = np.float32(u[i] - column), np.float32(v[i] - line)
+        s0, s1, s2, s3 = -values[i, 0], -values[i, 1], -values[i, 2], -values[i, 3]
+        for a, across in enumerate((np.float32(1) - right, np.float32(1), right)):
+            for b, down in enumerate((np.float32(1) - below, np.float32(1), below)):
+                c, r, share = np.uint32(column + a - 1), np.uint32(line + b - 1), across * down
+                s0, s1 = s0 + share * raster[c, r, 0], s1 + share * raster[c, r, 1]
+                s2, s3 = s2 + share * raster[c, r, 2], s3 + share * raster[c, r, 3]
+        sums[i, 0], sums[i, 1], sums[i, 2], sums[i, 3] = s0, s1, s2, s3
+    return sums
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally: np.ndarray, out: np.ndarray) -> None:
+    span = slice(pairs.starts[cell], pairs.starts[cell + 1])
+    members, gaps, chances = pairs.molecule[span], pairs.gap[span], last.chance[span]
+    ratios, radius, density = last.ratios[last.types[cell]], scene.radii[cell], scene.density
+    x0, y0, z0 = scene.centres[cell]
+    x, y, values = np.empty(len(gaps), np.float32), np.empty(len(gaps), np.float32), np.empty((len(gaps), 4), np.float32)
+
+    # The cell as the last pass left it.
+    total, level, agreement = 0.0, 0.0, 0.0
+    sx = sy = sxy = 0.0
+    sxx = syy = _SHAPE_PRIOR * (radius + 0.5) ** 2 / 4
+    for j, i in enumerate(members):
+        x[j], y[j], share = scene.places[i, 0] - x0, scene.places[i, 1] - y0, chances[j] * scene.weight[i]
+        total, sx, sy = total + share, sx + share * x[j], sy + share * y[j]
+        sxx, sxy, syy = sxx + share * x[j] ** 2, sxy + share * x[j] * y[j], syy + share * y[j] ** 2
+        level += share * density.flat[scene.pixel[i]]
+        agreement += share * _versus(ratios[scene.gene[i]], 1)
+        tally[scene.gene[i]] += share
+    n = total + _SHAPE_PRIOR
+    mean_x, mean_y, level, agreement = sx / n, sy / n, level / (total + 1e-9), agreement / n
+    xx, xy, yy = sxx / n - mean_x**2, sxy / n - mean_x * mean_y, syy / n - mean_y**2
+    determinant = xx * yy - xy**2
+    size = 2 * determinant**0.25
+    usual_level = scene.depth / (2 * np.pi * PIXELS**2)  # of a disc that has half its area within a unit
+
+    for j, i in enumerate(members):
+        gene, weight = scene.gene[i], scene.weight[i]
+        others = max(tally[gene] - chances[j] * weight, 0) / last.overall[gene]
+        own_ratio = (others + _PRIOR_MOLECULES * ratios[gene]) / (total - chances[j] * weight + _PRIOR_MOLECULES)
+        values[j, 0], values[j, 1] = weight, weight * chances[j]
+        values[j, 2], values[j, 3] = weight * _versus(ratios[gene], 1), weight * _versus(own_ratio, 1)
+    near, wide = _sum_nearby(x, y, values, _NEAR), _sum_nearby(x, y, values, _WIDE)
+
+    for j, i in enumerate(members):
+        tally[scene.gene[i]] = 0
+        gap, distance = gaps[j], np.sqrt(x[j] ** 2 + y[j] ** 2) + 1e-6
+        here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
+        dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
+        depth = np.sqrt(max(yy * dx**2 - 2 * xy * dx * dy + xx * dy**2, 0) / determinant) / 2
+        per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
+        features = (
+            # Place
+            _versus(gap, 0.7),
+            _versus(gap - scene.least_gap[i], 0.3),  # behind the nearest segment
+            _versus(distance, 2 * radius),
+            _versus(depth, 1),  # in the cell's ellipse
+            _versus(np.sqrt(dx**2 + dy**2), 1),  # from the middle of its molecules
+            (mean_x * out_x + mean_y * out_y) / size,  # how far the cell leans this way
+            _versus(abs(scene.places[i, 2] - z0), 1),
+            # The cell
+            _versus(radius, 0.7),
+            _versus(size, 1.4),
+            _versus(scene.spacing[cell], 2),
+            _versus(total, scene.depth),
+            _versus(level, usual_level),
+            _versus(_at(density, x0, y0), level),  # how empty its middle is
+            agreement,  # of its molecules with its type
+            # Genes, against the slide's
+            values[j, 2] * per_own,  # this gene in the cell's type
+            values[j, 3] * per_own,  # and in the cell itself
+            near[j, 2] * per_near,  # the same for the molecules around
+            near[j, 3] * per_near,
+            wide[j, 2] * per_wide,
+            wide[j, 3] * per_wide,
+            _versus(scene.inwardness[scene.gene[i]], 1),
+            # Density, against the cell's
+            _versus(here, level),
+            _versus(_at(density, here_x - out_x * gap / 3, here_y - out_y * gap / 3), level),  # on the way in
+            _versus(_at(density, here_x - out_x * gap / 1.5, here_y - out_y * gap / 1.5), level),
+            _versus(_at(density, here_x + out_x / 2, here_y + out_y / 2), level),  # further out
+            _versus(near[j, 0], 4 * _NEAR**2 * PIXELS**2 * level),
+            _versus(wide[j, 0], 4 * _WIDE**2 * PIXELS**2 * level),
+            # The last pass
+            np.float64(chances[j]),
+            np.float64(last.free[i]),
+            near[j, 1] * per_near,  # the cell's share of the molecules around
+            wide[j, 1] * per_wide,
+            _versus(last.free_density.flat[scene.pixel[i]], level / 3),  # signs of a cell with no segment
+            _versus(_at(last.free_density, here_x + out_x, here_y + out_y), level / 3),
+            # The block
+            scene.segmented_share,
+            scene.edge_contrast,
+            scene.unevenness,
+            _versus(scene.depth, 100),
+        )
+        for k in range(N_FEATURES):
+            out[j, k] = features[k]
+
+
+@kernel
+def describe(scene: Scene, pairs: Pairs, last: Estimate, first: int, end: int) -> np.ndarray:
+    """The features of each pair of the cells from `first` to `end`."""
+    starts = pairs.starts[first : end + 1] - pairs.starts[first]
+    out, tally = np.empty((starts[-1], N_FEATURES), np.float32), np.zeros(len(last.overall))
+    for k in range(len(starts) - 1):
+        if starts[k] < starts[k + 1]:
+            _describe_cell(scene, pairs, last, first + k, tally, out[starts[k] : starts[k + 1]])
+    return out

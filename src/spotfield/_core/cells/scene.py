@@ -1,0 +1,124 @@
+"""One block's molecules and cells, measured in a length that the block itself shows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import cKDTree
+
+from spotfield._core.cells.candidates import Pairs, pair_up
+from spotfield._core.geometry.hulls import centres_of, radii_of, reach_of
+from spotfield._core.molecules.shards import Molecules
+
+#: Pixels of the block's rasters in one unit: fine enough to show the dip between two cells.
+PIXELS = 4
+# A cell reaches this many radii beyond its segment. A 60 µm neuron with a 14 µm nucleus needs 3.3.
+_REACH_IN_RADII = 4.0
+_LEAST_UNIT = 1.5  # µm; under any real cell's, and it bounds the rasters
+_LEAST_REACH = 10.0  # µm; for segments that are little more than points
+_EDGE = 0.3  # units: the band around a segment whose density is compared with the segment's
+# Steps by which place, gene and holder are hashed into an order that the input's rows have no part in.
+_HASH_STEPS = np.sqrt([2e6, 3e6, 5e6, 7, 11, 13])
+
+
+class Scene(NamedTuple):
+    """Lengths are in units from the block's corner. A unit is the median distance of a molecule from a cell's middle."""
+
+    unit: float  #: µm
+    corner: np.ndarray  #: µm
+    rows: np.ndarray  #: by molecule: its position in the block's input
+    places: np.ndarray  #: by molecule: x, y, z
+    gene: np.ndarray
+    weight: np.ndarray
+    holder: np.ndarray  #: by molecule: the cell whose segment holds it, or -1
+    least_gap: np.ndarray  #: by molecule: from the nearest segment
+    pixel: np.ndarray  #: by molecule: its position in a flattened raster
+    density: np.ndarray  #: a raster of molecules a pixel, indexed by x and y
+    centres: np.ndarray  #: by cell: x, y, z
+    radii: np.ndarray  #: by cell: of its segment
+    spacing: np.ndarray  #: by cell: the distance to the nearest other
+    inwardness: np.ndarray  #: by gene: its share that is segmented, over all genes'
+    segmented_share: float
+    edge_contrast: float  #: the density just outside the segments, as a share of that and the density inside
+    depth: float  #: molecules a cell
+    unevenness: float  #: of the segments' radii: their quartiles' difference over their sum
+
+
+def blurred(pixel: np.ndarray, values: np.ndarray, shape: tuple[int, ...], width: float) -> np.ndarray:
+    """A raster of the molecules' `values`, under a Gaussian of this `width` in units."""
+    raster = np.bincount(pixel, values, shape[0] * shape[1]).reshape(shape).astype(np.float32)
+    return ndimage.gaussian_filter(raster, width * PIXELS, truncate=2.0)
+
+
+def reaches_of(radii: np.ndarray, limit: float) -> np.ndarray:
+    """How far, in µm, cells whose segments have these radii may own a molecule."""
+    return np.minimum(np.maximum(_REACH_IN_RADII * np.maximum(radii, np.median(radii)), _LEAST_REACH), limit)
+
+
+def set_scene(
+    molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reaches: np.ndarray, n_genes: int
+) -> tuple[Scene, Pairs]:
+    """`holder` is by molecule, and `hulls` and `reaches` are by cell, in µm."""
+    places, corner, rows = _in_fixed_order(molecules, holder)
+    gene, weight, holder = molecules.genes[rows], molecules.counts[rows].astype(np.float32), holder[rows]
+    hulls, held = hulls - reach_of(corner), holder >= 0
+    z_ranges = _z_ranges(places[held, 2], holder[held], len(hulls), places[:, 2].max())
+    pairs, nearest = pair_up(places, holder, hulls, z_ranges, reaches)
+    centres, near = np.column_stack([centres_of(hulls), z_ranges.mean(axis=1)]), nearest >= 0
+
+    some = np.flatnonzero(near)[:: 1 + len(near) // 20_000]
+    distances = np.hypot(*(places[some, :2] - centres[nearest[some], :2]).T)
+    unit = max(float(np.median(distances)) if len(some) else 0, _LEAST_UNIT)
+    places, centres, radii = places / np.float32(unit), centres / unit, radii_of(hulls) / unit
+    pairs = pairs._replace(gap=pairs.gap / np.float32(unit))
+    least_gap = np.full(len(rows), reaches.max() / unit, np.float32)
+    np.minimum.at(least_gap, pairs.molecule, pairs.gap)
+
+    column, line = ((places[:, axis] * PIXELS).astype(np.int32) for axis in (0, 1))
+    shape = column.max() + 1, line.max() + 1
+    pixel = column * shape[1] + line
+    inside, total = weight @ held.astype(float) + 1, weight @ near.astype(float) + 2
+    by_gene = [np.bincount(gene, weight * mask, n_genes) for mask in (held, near)]
+    occupied = np.bincount(nearest[near], minlength=len(hulls)) > 0
+    edge = weight @ (~held & (least_gap < _EDGE)).astype(float) / (((radii + _EDGE) ** 2 - radii**2) @ occupied + 1e-9)
+    small, large = np.quantile(radii, [0.1, 0.9])
+    scene = Scene(
+        unit=unit,
+        corner=corner,
+        rows=rows,
+        places=places,
+        gene=gene,
+        weight=weight,
+        holder=holder,
+        least_gap=least_gap,
+        pixel=pixel,
+        density=blurred(pixel, weight, shape, 1 / PIXELS),
+        centres=centres,
+        radii=radii,
+        spacing=cKDTree(centres).query(centres, [2])[0][:, 0].clip(max=100),
+        inwardness=(by_gene[0] + 10) / (by_gene[1] * inside / total + 10),
+        segmented_share=inside / total,
+        edge_contrast=edge / (edge + inside / (radii**2 @ occupied + 1e-9)),
+        depth=total / max(occupied.sum(), 1),
+        unevenness=(large - small) / (large + small + 1e-9),
+    )
+    return scene, pairs
+
+
+def _in_fixed_order(molecules: Molecules, holder: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Places from the corner, the corner, and the rows in that order. Neighbours stay near in memory."""
+    corner = np.array([axis.min() for axis in molecules.coords.T])
+    places = np.zeros((len(molecules), 3), np.float32)
+    places[:, : len(corner)] = molecules.coords - corner
+    columns = *places.T, molecules.genes, molecules.counts, holder
+    mixed = sum(step * column for step, column in zip(_HASH_STEPS, columns, strict=True))
+    rows = np.argsort(np.floor(places[:, 0] / 8) * 1024 + np.floor(places[:, 1] / 8) + (mixed - np.floor(mixed)))
+    return places.take(rows, axis=0), corner, rows
+
+
+def _z_ranges(z: np.ndarray, holder: np.ndarray, n_cells: int, thickness: float) -> np.ndarray:
+    """Each segment's lowest and highest molecule. An empty segment spans the section."""
+    low, high = np.full(n_cells, thickness, np.float32), np.zeros(n_cells, np.float32)
+    np.minimum.at(low, holder, z)
+    np.maximum.at(high, holder, z)
+    return np.sort(np.column_stack([low, high]))
