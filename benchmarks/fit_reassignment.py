@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import shapely
+import tissues
 from other_tissues import other_tissue
 from reassignment_slides import FITTED_BELOW, UNKNOWN, from_nuclei, from_simulation, pancreas_from_cells
 from scipy.spatial import cKDTree
@@ -28,8 +30,12 @@ from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
-DRAWN = {"pancreas": 330_000, "pancreas cells": 90_000, "embryo1": 230_000, "simulated": 380_000}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 14, 1024, 0.01, 0.01
+DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 250_000, "simulated": 480_000}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 16, 1024, 0.01, 0.01
+# Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
+STRAY_ODDS, STRAY_DISTANCE = 3.0, 1.5
+# The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
+N_OF_BLOCK, BLOCK_NOISE = 4, (0.06, 0.04, 0.04, 0.15)
 JUDGE_DECAY = 0.2  # there are far fewer cells than molecules
 
 
@@ -46,27 +52,72 @@ def lacking(known, share, rng):
     return known.keeping(rng.random(len(known.segments)) >= share)
 
 
+def with_assumed_strays(known, rng):
+    """Give some molecules outside whole cells to the nearest. No truth says whose they are: this is an assumption.
+
+    Their odds fall with the distance, and follow the gene's frequency in that cell's lineage over the slide's.
+    """
+    rows = known.rows.copy()
+    lineage = tissues.cells("pancreas")["lineage"]
+    frequencies = pd.crosstab(lineage.reindex(rows["true_cell"]).array, rows["gene"].array, dropna=False) + 1
+    ratios = frequencies.div(frequencies.sum(axis=1), axis=0) / (frequencies.sum() / frequencies.sum(axis=None))
+    outside = np.flatnonzero(rows["true_cell"] < 0)
+    near, gap = tissues.measures().nearest_nucleus(rows[["x", "y"]].to_numpy()[outside], known.segments)
+    cell = known.in_cell[near]
+    ratio = ratios.to_numpy()[ratios.index.get_indexer(lineage.iloc[cell]), rows["gene"].cat.codes.iloc[outside]]
+    odds = STRAY_ODDS * np.exp(-gap / STRAY_DISTANCE) * np.minimum(ratio, 1)
+    owned = rng.random(len(odds)) < odds / (1 + odds)
+    rows["stained_cell"] = rows["true_cell"]
+    rows.iloc[outside[owned], rows.columns.get_loc("true_cell")] = cell[owned].astype(rows["true_cell"].dtype)
+    return replace(known, rows=rows)
+
+
+def with_rich_segments(known, share, rng):
+    """Only this share of the molecules outside the segments, as where the probes favour nuclear transcripts."""
+    held = holders(known)
+    return replace(known, rows=known.rows[(held >= 0) | (rng.random(len(held)) < share)])
+
+
+def as_hulls(known):
+    """Each segment as the hull of its molecules, which is all that a column of ids shows."""
+    held = holders(known)
+    order = np.argsort(held, kind="stable")[(held < 0).sum() :]
+    filled, codes = np.unique(held[order], return_inverse=True)
+    hulls = shapely.convex_hull(shapely.multipoints(known.rows[["x", "y"]].to_numpy()[order], indices=codes))
+    return replace(known.keeping(filled), segments=shapely.buffer(hulls, 0.01, quad_segs=1))
+
+
+def holders(known):
+    segment, row = shapely.STRtree(shapely.points(known.rows[["x", "y"]])).query(known.segments, "contains")
+    held = np.full(len(known.rows), -1)
+    held[row] = segment
+    return held
+
+
 def variants(known, rng):
-    """A real slide as it is, and as other assays and segmenters would give it."""
+    """A real slide as it is, and its quarters as other assays and segmenters would give them."""
     yield known
-    yield lacking(known, 0.15, rng)
-    change = rng.integers(4)
-    if change < 2:
-        yield (thinned, with_fewer_genes)[change](known, rng.uniform(0.15, 0.5), rng)
-    else:
-        yield thinned(known, rng.uniform(0.5, 1), rng).grown((-0.7, 0.7)[change - 2])
+    yield lacking(known.within(bottom=FITTED_BELOW / 2), 0.15, rng)
+    for top in np.arange(4) * FITTED_BELOW / 4:
+        part = known.within(top=top, bottom=top + FITTED_BELOW / 4)
+        if len(part.segments) < 100:
+            continue
+        part = lacking(part.grown(rng.uniform(-0.8, 1.5)), rng.choice([0, 0.15]), rng)
+        part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.2, 1.5), 1), rng)
+        part = with_rich_segments(part, rng.uniform(0.3, 1.2), rng)
+        yield as_hulls(part) if rng.random() < 0.4 else part
 
 
 def real_slides(without, rng):
     if without != "pancreas":
         nuclei, cells = from_nuclei("pancreas"), pancreas_from_cells()
-        # Outside the stains lie both debris and the parts of cells that the stains missed.
-        cells = replace(cells, rows=cells.rows.assign(true_cell=cells.rows["true_cell"].replace(-1, UNKNOWN)))
         for left in range(300, 7200, 1150):
             box = left, 0, left + 1150, FITTED_BELOW
             yield from (("pancreas", one) for one in variants(nuclei.within(*box), rng))
-            tight = cells.within(left, 0, left + 1150, FITTED_BELOW / 2).grown(-rng.uniform(0.3, 1.2))
-            yield "pancreas cells", lacking(tight, rng.uniform(0, 0.1), rng)
+            for top, erosion in (0, 0), (FITTED_BELOW / 2, rng.uniform(0.5, 1.5)):
+                part = cells.within(left, top, left + 1150, top + FITTED_BELOW / 2)
+                part = lacking(with_assumed_strays(part, rng), rng.uniform(0, 0.1), rng)
+                yield "pancreas cells", part.grown(-erosion) if erosion else part
     if without != "embryo1":
         for left in (300, 700, 1100):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
@@ -91,6 +142,8 @@ def simulated_slides(rng, n=200):
         whole_cells = index % 5 < 2 and index % 8 != 7 and index % 3 > 0
         known = from_simulation(sdata, whole_cells)
         known = known.grown(rng.choice([0, 0, -1, -2]) if whole_cells else rng.choice([0, 0, 0, -0.8, -1.4]))
+        if not whole_cells and rng.random() < 0.3:
+            known = with_rich_segments(known, rng.uniform(0.3, 0.8), rng)
         yield "simulated", lacking(known, rng.choice([0, 0, 0.1, 0.25]), rng)
 
 
@@ -108,7 +161,9 @@ def read(known):
         rows = known.rows[["x", "y", "z", "gene"]].reset_index(drop=True)
         rows["segment"] = known.rows["nucleus_id"].where(np.isin(known.rows["nucleus_id"] - 1, known.in_cell), 0).array
         sdata["transcripts"], keys, column = PointsModel.parse(rows, feature_key="gene"), [], "segment"
-    segments = Segments(sdata, Slide(sdata, None, ndim=2 + ("z" in known.rows), microns_per_unit=1), keys, column, exact=True)
+    segments = Segments(
+        sdata, Slide(sdata, None, ndim=2 + ("z" in known.rows), microns_per_unit=1), keys, column, exact=True
+    )
     ids = segments.names.astype(int).to_numpy()
     return segments, ids - 1 if column else known.in_cell[ids]
 
@@ -129,6 +184,7 @@ def examples(block, share, rng):
     pairs = block.assignment.pairs
     drawn = ((rng.random(len(block.true_cell)) < share) & (block.true_cell != UNKNOWN))[pairs.molecule]
     features = np.concatenate(list(block.assignment.features()))[drawn]
+    features[:, -N_OF_BLOCK:] += rng.normal(0, BLOCK_NOISE, (len(block.true_cell), N_OF_BLOCK))[pairs.molecule[drawn]]
     truth = block.true_cell[pairs.molecule[drawn]]
     return features, pairs.molecule[drawn], (truth >= 0) & (truth == block.in_cell[pairs.cells()[drawn]])
 
@@ -225,10 +281,12 @@ def fit_judge(slides, rng):
     searched = []
     for index, (kind, known) in enumerate(slides):
         if kind == "pancreas cells":
-            known = replace(known, rows=known.rows.assign(true_cell=known.rows["true_cell"].clip(lower=-1)))
+            known = replace(known, rows=known.rows.assign(true_cell=known.rows["stained_cell"]))
         searched.append(known)
         if index % 3 == 0 and "z" not in known.rows:
-            searched.append(lacking(known if kind == "simulated" else known.within(bottom=200), 1, rng))
+            searched.append(
+                lacking(known if kind == "simulated" else known.within(bottom=known.rows["y"].min() + 150), 1, rng)
+            )
         if index % 15 == 0 and kind == "simulated" and "z" not in known.rows:
             noise = known.rows.assign(x=rng.uniform(0, 200, len(known.rows)), y=rng.uniform(0, 200, len(known.rows)))
             searched.append(lacking(replace(known, rows=noise.assign(true_cell=-1, cell_at=0)), 1, rng))

@@ -125,6 +125,7 @@ def _reassignment(sdata: SpatialData, folder: Path) -> Iterator[Any]:
         "Molecules outside the segmented cells were given to the cells that they probably came from. Wrong choices "
         "make genes of neighbouring cells appear together, so less spurious co-expression is better."
     )
+    yield quality.attrs["verdict"]
     yield Table.of(
         pd.DataFrame(
             {

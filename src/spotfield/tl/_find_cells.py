@@ -43,7 +43,8 @@ def find_cells(
 ) -> None:
     """Find cells that the molecules show and the segmentation lacks.
 
-    With no segmentation at all, it finds all cells from the molecules alone. No earlier step is needed.
+    With no segmentation at all, it finds all cells from the molecules alone. Each gets a probability, from a score
+    fitted to stained and to simulated tissues. No earlier step is needed.
 
     Parameters
     ----------
@@ -128,5 +129,12 @@ def find_cells(
     table = new_cell_table(counts[n_known:], names, tiles.genes, segments.centres(counts, totals.heights)[n_known:])
     table.obs["probability"] = probability
     shapes = cell_shapes(outlines, table, slide.frame)
-    store(sdata, key_added, record, annotating(table, key_added, "cell_id"), {key_added: shapes}, content=segments.hulls[n_known:])
+    store(
+        sdata,
+        key_added,
+        record,
+        annotating(table, key_added, "cell_id"),
+        {key_added: shapes},
+        content=segments.hulls[n_known:],
+    )
     logger.info(f"{step}: found {len(outlines):,} cells beside the {n_known:,} known")

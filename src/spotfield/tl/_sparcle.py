@@ -10,7 +10,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells import reassign, sparcle_paper
 from spotfield._core.cells.blocks import SEGMENTED, count_segmented
-from spotfield._core.cells.profiles import neighbors_of
+from spotfield._core.cells.profiles import cluster_cells
 from spotfield._core.cells.slide_model import fit_slide
 from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
@@ -60,9 +60,9 @@ def sparcle(
 ) -> None:
     """Give transcripts that lie outside the segmentation to the cells that they came from.
 
-    The default flavor weighs each dangling transcript between the nearest cells, cells that the segmentation missed,
-    and the background, by the cells' fitted shapes, densities and gene frequencies. Segmented transcripts stay where
-    they are. No earlier step is needed.
+    The default flavor scores each dangling transcript with the nearest cells, against "no cell", by its place, the
+    density and the genes around it. The score was fitted to stained and to simulated tissues. Segmented transcripts
+    stay where they are. No earlier step is needed.
 
     Parameters
     ----------
@@ -91,10 +91,10 @@ def sparcle(
     labels_key
         Take cell types from this map, such as ``"cell_types"`` from :func:`ssam`.
     min_probability
-        Leave a transcript unassigned below this probability. By default 0.5, and 0 in the paper flavor.
+        Leave a transcript unassigned below this probability. By default 0.3, and 0 in the paper flavor.
     max_distance
-        The farthest, in µm, that a transcript may lie from its cell's segment: by default 15. In the paper flavor,
-        from its cell's middle: by default 16.
+        The farthest, in µm, that a transcript may lie from its cell's segment. By default it follows each segment's
+        size. In the paper flavor, from its cell's middle: by default 16.
     clustering
         Paper flavor only: how cells are clustered. By default ``"phenograph"``.
     radius
@@ -119,10 +119,12 @@ def sparcle(
     Nothing. It adds
 
     ``shapes["sparcle_cells"]``
-        The refined outlines, which are convex.
+        The refined outlines. Each is one piece, and they do not overlap.
     ``tables["sparcle_table"]``
         A row for each of them, with the cell ids as ``obs_names``: sparse counts in ``X``, the counts before in
         ``layers["segmented"]``, ``obs["cluster"]``, ``obs["found"]``, and the middle in µm in ``obsm["spatial"]``.
+        Clusters that were found here are named ``c0``, ``c1``, …, unlike a map's types; with `labels_key` they are the
+        map's types.
         ``uns["spotfield"]["model"]["share_by_iteration"]`` is the share of the molecules with a cell, at the start
         and after each iteration.
     ``points["sparcle_transcripts"]``
@@ -165,7 +167,7 @@ def sparcle(
     else:
         model = fit_slide(tiles, cells, codes, options["reach"], options["seed"])
         totals = reassign.refined(tiles, cells, model, min_probability=options["min_probability"])
-        options["reach"] = model.reach
+        options["reach"] = float(model.reach)
     segments.check_holds_molecules(totals.assigned[0])
     # On a whole slide the sorted molecules and the counts should not be in memory together.
     tiles = segments.tiles = tiles.without_molecules()
@@ -188,8 +190,9 @@ def sparcle(
         if flavor == "paper":
             codes = sparcle_paper.fit_clusters(counts, clustering=options["clustering"], rng=options["seed"]).clusters
         else:
-            codes = model.profiles.likeliest(counts, neighbors_of(table.obsm["spatial"]))
-        types = given_types.GivenTypes(codes, [str(number) for number in range(codes.max() + 1)])
+            codes = cluster_cells(model.profiles, counts, table.obsm["spatial"])
+        # Not plain numbers, which would be taken for the types of a map.
+        types = given_types.GivenTypes(codes, [f"c{number}" for number in range(codes.max() + 1)])
     table.obs["cluster"], table.obs["found"] = _clusters(types), cells.found
     table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
 

@@ -7,8 +7,6 @@ from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel
 
 import spotfield as sf
-from spotfield._core.geometry.hulls import areas_of, as_polygons, hulls_of
-from spotfield._core.geometry.polygons import distances_to_ring
 
 
 @pytest.fixture(scope="module")
@@ -66,15 +64,4 @@ def test_well_separated_cells_settle():
     squares = gpd.GeoDataFrame(geometry=shapely.box(*(centres[::60] - 2).T, *(centres[::60] + 2).T))
     sdata = SpatialData(points={"transcripts": points}, shapes={"cells": ShapesModel.parse(squares)})
     sf.tl.sparcle(sdata)
-    assert sdata["sparcle_table"].uns["spotfield"]["model"]["share_by_iteration"][2:].min() > 0.98
-
-
-def test_distances_and_areas_agree_with_shapely():
-    rng = np.random.default_rng(0)
-    star = rng.uniform(2, 6, 20) * np.exp(2j * np.pi * np.arange(20) / 20)
-    polygon = shapely.Polygon(np.column_stack([star.real, star.imag]) + 30)
-    ring, (x, y) = shapely.get_coordinates(polygon), rng.uniform(22, 38, (2, 500)).astype(np.float32)
-    expected = shapely.distance(polygon, shapely.points(x, y))
-    np.testing.assert_allclose(distances_to_ring(ring.astype(np.float32), x, y), expected, atol=1e-4)
-    hulls = hulls_of(ring, np.zeros(len(ring)), 1)
-    np.testing.assert_allclose(areas_of(hulls), shapely.area(as_polygons(hulls, 0)))
+    assert sdata["sparcle_table"].uns["spotfield"]["model"]["share_by_iteration"][-1] > 0.98

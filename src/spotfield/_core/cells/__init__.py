@@ -1,5 +1,7 @@
 """Molecules and segmented cells: counting, reassignment and the search for missed cells.
 
-`blocks` shows each task its molecules and segments. `reassign` gives the dangling ones a cell, by the `posterior` or
-by `sparcle_paper`, and `counts` adds up the result.
+`blocks` shows each task its molecules and segments, `reassign` gives the dangling ones a cell, and `counts` adds up the
+result. In the default flavor, `slide_model` first learns the types' `profiles`. Then each block becomes a `scene` with
+pairs of a molecule and one of its `candidates`, and `passes` has the `network` score their `features`. `missed` runs
+the same passes on seeds. The published flavor is `sparcle_paper`. `nearest`, `coexpression` and `stained` judge both.
 """

@@ -78,7 +78,12 @@ def _rank_cells(cells: np.ndarray, hulls: np.ndarray, z_ranges: np.ndarray, reac
 
 @kernel(fastmath=True)
 def _measure_gaps(
-    places: np.ndarray, holder: np.ndarray, by_bin: np.ndarray, hulls: np.ndarray, z_ranges: np.ndarray, reaches: np.ndarray
+    places: np.ndarray,
+    holder: np.ndarray,
+    by_bin: np.ndarray,
+    hulls: np.ndarray,
+    z_ranges: np.ndarray,
+    reaches: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     cells = np.full((len(places), by_bin.shape[3]), -1, np.int32)
     gaps, nearest = np.zeros(cells.shape, np.float32), holder.copy()

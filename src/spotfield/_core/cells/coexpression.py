@@ -1,6 +1,7 @@
 """Spurious co-expression: gene pairs that come to share cells when cells take their neighbours' molecules."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +10,16 @@ _MOST_CELLS, _MOST_GENES, _MOST_DEPTH = 20_000, 1000, 50
 _RESAMPLED_CELLS = 20_000
 # A pair counts only if this many cells hold both genes after expansion.
 _FEWEST_CELLS = 3
+# The jackknife leaves out one of this many groups of cells at a time. Student's t for 95% and that many groups.
+_GROUPS, _T = 8, 2.365
+
+
+class Scores(NamedTuple):
+    """By judged matrix. With no spurious pair they are NaN."""
+
+    means: np.ndarray
+    margins: np.ndarray  #: half the 95% interval of the difference from the last matrix
+    n_pairs: int
 
 
 def spurious_coexpression(
@@ -16,28 +27,38 @@ def spurious_coexpression(
     expanded: sparse.csr_matrix,
     judged: Sequence[sparse.csr_matrix],
     rng: np.random.Generator,
-) -> tuple[list[float], int]:
-    """For each matrix, the mean log2 of co-detection over that in `segmented`; and the number of pairs.
+) -> Scores:
+    """For each matrix, the mean log2 of co-detection over that in `segmented`.
 
-    The pairs are those whose co-detection at least doubles in `expanded`. With no such pair the scores are NaN.
+    The pairs are those whose co-detection at least doubles in `expanded`.
     """
+    nothing = Scores(np.full(len(judged), np.nan), np.full(len(judged), np.nan), 0)
     totals = np.asarray(segmented.sum(axis=1)).ravel()
     depth = int(np.clip(np.median(totals[totals > 0]), 2, _MOST_DEPTH))
     cells = np.flatnonzero(totals >= depth)
     if not len(cells):
-        return [np.nan] * len(judged), 0
+        return nothing
     cells = np.sort(rng.permutation(cells)[:_MOST_CELLS])
     genes = np.sort(np.argsort(-np.asarray(expanded[cells].sum(axis=0)).ravel(), kind="stable")[:_MOST_GENES])
     n_draws = int(np.clip(_RESAMPLED_CELLS // len(cells), 1, 20))
-    before, after, *others = (
-        _codetection(counts[cells], genes, depth, n_draws, rng) for counts in (segmented, expanded, *judged)
-    )
+
+    def by_group(counts: sparse.csr_matrix) -> np.ndarray:
+        return np.array([_codetection(counts[cells[k::_GROUPS]], genes, depth, n_draws, rng) for k in range(_GROUPS)])
+
+    before, after = by_group(segmented), by_group(expanded).sum(axis=0)
     # Half a cell keeps the ratio finite for a pair that the segments never show.
-    spurious = (after >= _FEWEST_CELLS) & (after + 0.5 >= 2 * (before + 0.5))
+    spurious = (after >= _FEWEST_CELLS) & (after + 0.5 >= 2 * (before.sum(axis=0) + 0.5))
     if not spurious.any():
-        return [np.nan] * len(judged), 0
-    scores = [float(np.log2((one[spurious] + 0.5) / (before[spurious] + 0.5)).mean()) for one in others]
-    return scores, int(spurious.sum())
+        return nothing
+
+    def logs(groups: np.ndarray) -> np.ndarray:
+        """The mean over the pairs with all groups, and then without each."""
+        total = groups[:, spurious].sum(axis=0, dtype=float)
+        return np.log2(np.vstack([total, total - groups[:, spurious]]) + 0.5).mean(axis=1)
+
+    scores = np.array([logs(by_group(counts)) for counts in judged]) - logs(before)
+    margins = _T * np.sqrt(_GROUPS - 1) * (scores - scores[-1])[:, 1:].std(axis=1)
+    return Scores(scores[:, 0], margins, int(spurious.sum()))
 
 
 def _codetection(
@@ -48,7 +69,7 @@ def _codetection(
     repeats = np.ceil(entries.data).astype(int)
     cell, gene = np.repeat(entries.row, repeats), np.repeat(entries.col, repeats)
     first = np.arange(len(cell)) - np.searchsorted(cell, cell) < depth
-    together = np.zeros((len(genes), len(genes)))
+    together = np.zeros((len(genes), len(genes)), np.float32)
     for _ in range(n_draws):
         drawn = np.argsort(cell + rng.random(len(cell)) / 2)[first]
         detected = sparse.csr_matrix((np.ones(len(drawn)), (cell[drawn], gene[drawn])), counts.shape)[:, genes].sign()

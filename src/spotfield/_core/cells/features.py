@@ -8,7 +8,7 @@ from spotfield._core.cells.candidates import Pairs
 from spotfield._core.cells.scene import PIXELS, Scene
 from spotfield._core.runtime.kernels import kernel
 
-N_FEATURES = 37
+N_FEATURES = 38
 _NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
 _PRIOR_MOLECULES = 30.0  # of its type, which steady a cell's own gene frequencies
 _SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
@@ -63,7 +63,11 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
     members, gaps, chances = pairs.molecule[span], pairs.gap[span], last.chance[span]
     ratios, radius, density = last.ratios[last.types[cell]], scene.radii[cell], scene.density
     x0, y0, z0 = scene.centres[cell]
-    x, y, values = np.empty(len(gaps), np.float32), np.empty(len(gaps), np.float32), np.empty((len(gaps), 4), np.float32)
+    x, y, values = (
+        np.empty(len(gaps), np.float32),
+        np.empty(len(gaps), np.float32),
+        np.empty((len(gaps), 4), np.float32),
+    )
 
     # The cell as the last pass left it.
     total, level, agreement = 0.0, 0.0, 0.0
@@ -97,12 +101,14 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
         here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
         dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
         depth = np.sqrt(max(yy * dx**2 - 2 * xy * dx * dy + xx * dy**2, 0) / determinant) / 2
+        rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
         per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
         features = (
             # Place
             _versus(gap, 0.7),
-            _versus(gap - scene.least_gap[i], 0.3),  # behind the nearest segment
+            _versus(gap + 0.2, rival_gap + 0.2),
             _versus(distance, 2 * radius),
+            _versus(distance - gap, radius),  # how far the segment stretches this way
             _versus(depth, 1),  # in the cell's ellipse
             _versus(np.sqrt(dx**2 + dy**2), 1),  # from the middle of its molecules
             (mean_x * out_x + mean_y * out_y) / size,  # how far the cell leans this way

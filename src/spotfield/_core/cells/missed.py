@@ -13,8 +13,8 @@ from spotfield._core.cells.blocks import Segmentation, View, views
 from spotfield._core.cells.network import fitted, log_odds
 from spotfield._core.cells.passes import PASSES, Assignment
 from spotfield._core.cells.slide_model import SlideModel
-from spotfield._core.geometry.hulls import radii_of, reach_of
-from spotfield._core.geometry.stars import N_RAYS, extents_of, outlines_of
+from spotfield._core.geometry.hulls import reach_of
+from spotfield._core.geometry.stars import extents_of, outlines_of
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.tasks import run, share, task
@@ -101,14 +101,19 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     columns = []
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))
-        columns += [np.log1p(total), *(np.bincount(seed, part * one, len(centres)) / (total + 0.1) for one in described.T)]
+        columns += [
+            np.log1p(total),
+            *(np.bincount(seed, part * one, len(centres)) / (total + 0.1) for one in described.T),
+        ]
     columns.append(np.full(len(centres), len(centres) / len(scene.radii)))
     owner = np.where(assignment.chance[ours] > reassign.SHAPING, seed, -1)
     extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))
 
 
-def _find(view: View, model: SlideModel, *, radius: float | None, crowding: float, min_probability: float) -> tuple | None:
+def _find(
+    view: View, model: SlideModel, *, radius: float | None, crowding: float, min_probability: float
+) -> tuple | None:
     seeds = propose(view, model, radius=radius, crowding=crowding)
     if seeds is None:
         return None
@@ -125,9 +130,16 @@ def find_missed(
     """The outlines of the cells that the segmentation lacks, and the probability that each is a cell."""
     if not len(cells.cell):
         model = model._replace(reach=2 * (radius or _USUAL_RADIUS))
-    blocks, shared = views(tiles, cells, max(model.reach, 4 * (radius or _USUAL_RADIUS)) + reassign.MARGIN), share(model)
+    blocks, shared = (
+        views(tiles, cells, max(model.reach, 4 * (radius or _USUAL_RADIUS)) + reassign.MARGIN),
+        share(model),
+    )
     options = {"radius": radius, "crowding": tiles.crowding(), "min_probability": min_probability}
-    parts = [part for part in run([task(_find, view, shared, **options) for view in blocks], "Finding cells") if part and len(part[0])]
+    parts = [
+        part
+        for part in run([task(_find, view, shared, **options) for view in blocks], "Finding cells")
+        if part and len(part[0])
+    ]
     if not parts:
         return np.empty(0, object), np.zeros(0, np.float32)
     centres, radii, extents, probability = (np.concatenate(one) for one in zip(*parts, strict=True))

@@ -5,29 +5,31 @@ from collections.abc import Iterator
 import numpy as np
 
 from spotfield._core.cells.candidates import Pairs
-from spotfield._core.signatures.counting import count_matrix
 from spotfield._core.cells.features import Estimate, describe
 from spotfield._core.cells.network import Network, log_odds
 from spotfield._core.cells.profiles import DANGLING_WEIGHT, Profiles, neighbors_of
 from spotfield._core.cells.scene import Scene, blurred
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.signatures.counting import count_matrix
 
 #: The networks of the passes, by their names in the file of weights.
 PASSES = "first pass", "second pass"
 _CELLS_AT_ONCE = 64  # their features stay in the processor's cache
-_HOPELESS = 0.004  # a pair with less chance is not scored again
-_FOREIGN_RATIO = 0.2
+_HOPELESS = 0.015  # a pair with less chance is not scored again
+# A gene that is rarer in a cell's lineage than this share of the slide's frequency is in part taken as admixed.
+_FOREIGN_RATIO = 0.15
 _FREE_WIDTH = 0.5  # units: the blur under which a cell with no segment is one peak
 
 
 class Assignment:
     """The chance of each pair of a block. It starts from distance alone."""
 
-    def __init__(self, scene: Scene, pairs: Pairs, profiles: Profiles, given_types: np.ndarray) -> None:
-        self.scene, self.pairs, self._profiles, self._given_types = scene, pairs, profiles, given_types
+    def __init__(self, scene: Scene, pairs: Pairs, types: Profiles, lineages: Profiles, given: np.ndarray) -> None:
+        self.scene, self.pairs, self._types, self._lineages, self._given = scene, pairs, types, lineages, given
         self._neighbors = neighbors_of(scene.centres)
         # Even odds one and a half radii of the segment, and half a unit, from its edge.
         self._weigh(4 - 4 * pairs.gap / (0.5 + scene.radii.astype(np.float32))[pairs.cells()])
+        self._lineage = self._classify(lineages)
 
     def _weigh(self, scores: np.ndarray) -> None:
         scene = self.scene
@@ -35,18 +37,19 @@ class Assignment:
         kept = np.flatnonzero(chance > _HOPELESS)
         self.pairs, self.chance = self.pairs.subset(kept), chance[kept]
 
-    def estimate(self) -> Estimate:
-        scene, profiles = self.scene, self._profiles
+    def _classify(self, profiles: Profiles) -> np.ndarray:
+        scene = self.scene
         sure = np.flatnonzero(self.chance > 0.5)
         members = self.pairs.molecule[sure]
         shape = len(scene.radii), len(profiles.overall)
         weights = scene.weight[members] * np.where(scene.holder[members] >= 0, 1, DANGLING_WEIGHT * self.chance[sure])
         counts = count_matrix(self.pairs.cells()[sure], scene.gene[members], weights, shape)
-        self.types = np.where(self._given_types >= 0, self._given_types, profiles.likeliest(counts, self._neighbors))
-        return Estimate(self.chance, self.free, self.free_density(), self.types, profiles.ratios, profiles.overall)
+        return np.where(self._given >= 0, self._given, profiles.likeliest(counts, self._neighbors))
 
-    def free_density(self) -> np.ndarray:
-        return blurred(self.scene.pixel, self.free * self.scene.weight, self.scene.density.shape, _FREE_WIDTH)
+    def estimate(self) -> Estimate:
+        scene, types = self.scene, self._types
+        free_density = blurred(scene.pixel, self.free * scene.weight, scene.density.shape, _FREE_WIDTH)
+        return Estimate(self.chance, self.free, free_density, self._classify(types), types.ratios, types.overall)
 
     def features(self) -> Iterator[np.ndarray]:
         """Of all pairs in order, a few cells at a time."""
@@ -59,8 +62,8 @@ class Assignment:
 
     def likeliest(self) -> tuple[np.ndarray, np.ndarray]:
         """By molecule of the scene: its likeliest cell or -1, and the probability that it came from there."""
-        own_shares = np.minimum(self._profiles.ratios / _FOREIGN_RATIO, 1)
-        return _likeliest(self.scene, self.pairs, self.chance, self.types, own_shares)
+        own_shares = np.minimum(self._lineages.ratios / _FOREIGN_RATIO, 1)
+        return _likeliest(self.scene, self.pairs, self.chance, self._lineage, own_shares)
 
 
 @kernel(error_model="numpy")

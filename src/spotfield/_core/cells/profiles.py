@@ -7,25 +7,29 @@ from scipy import sparse
 from scipy.spatial import cKDTree
 
 from spotfield._core.runtime.arrays import frequencies
-from spotfield._core.signatures.admixture import fit_admixture
-from spotfield._core.signatures.counting import depths, without_gaps
-from spotfield._core.signatures.discovery import discover
-from spotfield._core.signatures.labelling import ratios_of
-from spotfield._core.signatures.units import Units
-from spotfield._core.vectors.groups import label_sums
-import os
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import LANES, lanes_of, load, log, multiply_add, splat, store
 from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.signatures.admixture import fit_admixture
+from spotfield._core.signatures.counting import depths, without_gaps
+from spotfield._core.signatures.discovery import Evidence
+from spotfield._core.signatures.labelling import ratios_of
+from spotfield._core.signatures.units import Units
+from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 
 #: What a molecule outside the segment counts towards a cell's type. They are more often a neighbour's, but a nucleus may
-#: be empty. A power of two keeps sums exact, and so the same in any order.
+#: be empty.
 DANGLING_WEIGHT = 0.25
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _ADMIXED = 0.3  # the share of a cell's molecules that its type need not explain if its neighbours do
-# Types whose Bhattacharyya coefficient is above this are kin. What they share is more likely inherited than admixed.
-_KIN = 0.7
-_ROUNDS = 3  # of cleaning and typing again; after that few cells move
+# A type is cleaned of another only if this share of its molecules are of genes that it has this many times as often.
+# Otherwise the two are kin, and what they share is more likely inherited than admixed.
+_MARKER_SHARE, _MARKER_FOLD = 0.15, 8.0
+# The tree's main branches. Finer states include a lineage among certain neighbours, which cleaning cannot undo.
+_LINEAGES = 8
+# Candidate types are k-means clusters. A graph's communities cost more, and are too small to last on a small slide.
+_CELLS_A_CANDIDATE, _MOST_CANDIDATES = 15, 40
+_ROUNDS = 2  # of cleaning and typing again; after that few cells move
 
 
 class Profiles(NamedTuple):
@@ -38,7 +42,7 @@ class Profiles(NamedTuple):
     def likeliest(self, counts: sparse.csr_matrix, neighbors: np.ndarray) -> np.ndarray:
         """Each cell's type, given that some of its molecules are those of its `neighbors`."""
         table = lanes_of(((1 - _ADMIXED) * self.ratios * self.overall).T, 1.0)
-        evidence = _log_likelihoods(counts.indptr, counts.indices, counts.data.astype(np.float32), neighbors, table)
+        evidence = _log_likelihoods(counts.indptr, counts.indices, counts.data, neighbors, table)
         return (evidence[:, : len(self.ratios)] + self.log_priors).argmax(axis=1)
 
 
@@ -68,11 +72,13 @@ def _log_likelihoods(
     return evidence
 
 
-def _cleaned(counts: sparse.csr_matrix, labels: np.ndarray, neighbors: np.ndarray, n_types: int) -> Profiles:
+def _cleaned(counts: sparse.csr_matrix, labels: np.ndarray, neighbors: np.ndarray, n_types: int = 0) -> Profiles:
+    n_types = n_types or labels.max() + 1
     pooled, depth = label_sums(counts, labels, n_types), depths(counts)
-    roots = np.sqrt(frequencies(pooled))
+    seen = frequencies(pooled + 0.5)
+    kin = np.array([(one > _MARKER_FOLD * seen) @ one for one in seen]) < _MARKER_SHARE
     sources, targets = labels[neighbors], labels[:, None]
-    sources = np.where((roots @ roots.T)[targets, sources] > _KIN, targets, sources)
+    sources = np.where(kin[targets, sources], targets, sources)
     cells = np.repeat(np.arange(len(labels)), _NEIGHBORS)
     exposure = sparse.csr_matrix((depth[neighbors].ravel(), (cells, sources.ravel())), (len(labels), n_types))
     overall = frequencies(pooled.sum(axis=0) + 0.5)
@@ -80,20 +86,52 @@ def _cleaned(counts: sparse.csr_matrix, labels: np.ndarray, neighbors: np.ndarra
     return Profiles(overall, ratios, 0.5 * np.log(np.bincount(labels, minlength=n_types) + 1e-9))
 
 
-def fit_profiles(counts: sparse.csr_matrix, centres: np.ndarray, given: np.ndarray, n_given: int, seed: int) -> Profiles:
-    """From a sample of cells. With `n_given` types, each cell has one of them or -1; with none, types are discovered."""
-    used = (depths(counts) >= 1) & ((given >= 0) | (n_given == 0))
-    counts, centres, labels = counts[used].astype(np.float32), centres[used], given[used]
-    if len(labels) <= _NEIGHBORS:
-        flat = np.ones((max(n_given, 1), counts.shape[1]))
-        return Profiles(frequencies(flat[0]), flat, np.zeros(len(flat)))
-    neighbors = neighbors_of(centres)
+def _settled(counts: sparse.csr_matrix, labels: np.ndarray, neighbors: np.ndarray) -> Profiles:
+    for _ in range(_ROUNDS):
+        labels = without_gaps(_cleaned(counts, labels, neighbors).likeliest(counts, neighbors))
+    return _cleaned(counts, labels, neighbors)
+
+
+def _discovered(counts: sparse.csr_matrix, centres: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's type and lineage."""
+    rng = np.random.default_rng(seed)
+    # Units that touch are taken for parts of one cell. At half their true spacing, cells do not.
+    spacing = np.median(cKDTree(centres).query(centres, [2])[0]) / 2
+    evidence = Evidence(Units(counts, centres, np.zeros(len(centres), int), spacing), rng)
+    n_candidates = min(1 + len(centres) // _CELLS_A_CANDIDATE, _MOST_CANDIDATES)
+    candidates = without_gaps(nearest_centroid(evidence.points, k_means(evidence.points, n_candidates, rng)))
+    labels = evidence.pruned(evidence.pruned(evidence.on_all(candidates)))
+    states = evidence.states(labels)
+    return states.types()[labels], states.types(min(_LINEAGES, states.n_types))[labels]
+
+
+def fit_profiles(
+    segmented: sparse.csr_matrix,
+    rims: sparse.csr_matrix,
+    centres: np.ndarray,
+    given: np.ndarray,
+    n_given: int,
+    seed: int,
+) -> tuple[Profiles, Profiles]:
+    """Those of the types and of their lineages, from the counts in and around a sample of segments.
+
+    The `n_given` types, of which each cell has one or -1, serve as both.
+    """
+    used = (depths(segmented + rims) > 0) & ((given >= 0) | (n_given == 0))
+    segmented, rims, centres = segmented[used], rims[used], centres[used]
+    if len(centres) <= _NEIGHBORS:
+        flat = np.ones((max(n_given, 1), rims.shape[1]))
+        return (Profiles(frequencies(flat[0]), flat, np.zeros(len(flat))),) * 2
+    counts, neighbors = segmented + DANGLING_WEIGHT * rims, neighbors_of(centres)
     with serial_blas():
-        if not n_given:
-            spacing = float(np.median(np.linalg.norm(centres - centres[neighbors[:, 1]], axis=1)))
-            states, labels = discover(Units(counts, centres, np.zeros(len(centres), int), spacing), seed)
-            if os.environ.get("T"): labels = states.types()[labels]
-            print(len(states.sizes), states.n_types) if os.environ.get("V") else 0
-            for _ in range(_ROUNDS):
-                labels = without_gaps(_cleaned(counts, labels, neighbors, labels.max() + 1).likeliest(counts, neighbors))
-        return _cleaned(counts, labels, neighbors, n_given or labels.max() + 1)
+        if n_given:
+            return (_cleaned(counts, given[used], neighbors, n_given),) * 2
+        types, lineages = _discovered(segmented + rims, centres, seed)
+        return _settled(counts, types, neighbors), _settled(counts, lineages, neighbors)
+
+
+def cluster_cells(profiles: Profiles, counts: sparse.csr_matrix, centres: np.ndarray) -> np.ndarray:
+    """Each cell's type, numbered from the commonest; -1 for a cell with no molecule."""
+    labels, filled = profiles.likeliest(counts, neighbors_of(centres)), np.diff(counts.indptr) > 0
+    ranks = np.argsort(np.argsort(-np.bincount(labels, filled), kind="stable"))
+    return np.where(filled, ranks[labels], -1)

@@ -31,7 +31,7 @@ def start(view: View, model: SlideModel) -> Assignment:
     first, hulls, holder = view.whole_cells()
     reaches = np.full(len(hulls), model.reach) if model.same_reach else reaches_of(radii_of(hulls), model.reach)
     scene, pairs = set_scene(view.molecules, holder, hulls, reaches, view.n_genes)
-    return Assignment(scene, pairs, model.profiles, model.types.take(view.cell[first], mode="clip"))
+    return Assignment(scene, pairs, model.profiles, model.lineages, model.types.take(view.cell[first], mode="clip"))
 
 
 def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: float) -> Any:

@@ -9,6 +9,7 @@ from scipy.spatial import cKDTree
 from spotfield._core.cells.candidates import Pairs, pair_up
 from spotfield._core.geometry.hulls import centres_of, radii_of, reach_of
 from spotfield._core.molecules.shards import Molecules
+from spotfield._core.runtime.kernels import kernel
 
 #: Pixels of the block's rasters in one unit: fine enough to show the dip between two cells.
 PIXELS = 4
@@ -16,6 +17,7 @@ PIXELS = 4
 _REACH_IN_RADII = 4.0
 _LEAST_UNIT = 1.5  # µm; under any real cell's, and it bounds the rasters
 _LEAST_REACH = 10.0  # µm; for segments that are little more than points
+_FAR = 5.0  # units: the gap from a segment that is out of reach
 _EDGE = 0.3  # units: the band around a segment whose density is compared with the segment's
 # Steps by which place, gene and holder are hashed into an order that the input's rows have no part in.
 _HASH_STEPS = np.sqrt([2e6, 3e6, 5e6, 7, 11, 13])
@@ -31,7 +33,7 @@ class Scene(NamedTuple):
     gene: np.ndarray
     weight: np.ndarray
     holder: np.ndarray  #: by molecule: the cell whose segment holds it, or -1
-    least_gap: np.ndarray  #: by molecule: from the nearest segment
+    least_gaps: np.ndarray  #: by molecule: from the nearest segment, and from the next
     pixel: np.ndarray  #: by molecule: its position in a flattened raster
     density: np.ndarray  #: a raster of molecules a pixel, indexed by x and y
     centres: np.ndarray  #: by cell: x, y, z
@@ -41,7 +43,7 @@ class Scene(NamedTuple):
     segmented_share: float
     edge_contrast: float  #: the density just outside the segments, as a share of that and the density inside
     depth: float  #: molecules a cell
-    unevenness: float  #: of the segments' radii: their quartiles' difference over their sum
+    unevenness: float  #: of the segments' radii: their outer deciles' difference over their sum
 
 
 def blurred(pixel: np.ndarray, values: np.ndarray, shape: tuple[int, ...], width: float) -> np.ndarray:
@@ -71,8 +73,7 @@ def set_scene(
     unit = max(float(np.median(distances)) if len(some) else 0, _LEAST_UNIT)
     places, centres, radii = places / np.float32(unit), centres / unit, radii_of(hulls) / unit
     pairs = pairs._replace(gap=pairs.gap / np.float32(unit))
-    least_gap = np.full(len(rows), reaches.max() / unit, np.float32)
-    np.minimum.at(least_gap, pairs.molecule, pairs.gap)
+    least_gaps = _two_least(pairs.molecule, pairs.gap, np.full((len(rows), 2), _FAR, np.float32))
 
     column, line = ((places[:, axis] * PIXELS).astype(np.int32) for axis in (0, 1))
     shape = column.max() + 1, line.max() + 1
@@ -80,7 +81,11 @@ def set_scene(
     inside, total = weight @ held.astype(float) + 1, weight @ near.astype(float) + 2
     by_gene = [np.bincount(gene, weight * mask, n_genes) for mask in (held, near)]
     occupied = np.bincount(nearest[near], minlength=len(hulls)) > 0
-    edge = weight @ (~held & (least_gap < _EDGE)).astype(float) / (((radii + _EDGE) ** 2 - radii**2) @ occupied + 1e-9)
+    edge = (
+        weight
+        @ (~held & (least_gaps[:, 0] < _EDGE)).astype(float)
+        / (((radii + _EDGE) ** 2 - radii**2) @ occupied + 1e-9)
+    )
     small, large = np.quantile(radii, [0.1, 0.9])
     scene = Scene(
         unit=unit,
@@ -90,7 +95,7 @@ def set_scene(
         gene=gene,
         weight=weight,
         holder=holder,
-        least_gap=least_gap,
+        least_gaps=least_gaps,
         pixel=pixel,
         density=blurred(pixel, weight, shape, 1 / PIXELS),
         centres=centres,
@@ -122,3 +127,11 @@ def _z_ranges(z: np.ndarray, holder: np.ndarray, n_cells: int, thickness: float)
     np.minimum.at(low, holder, z)
     np.maximum.at(high, holder, z)
     return np.sort(np.column_stack([low, high]))
+
+
+@kernel
+def _two_least(rows: np.ndarray, values: np.ndarray, least: np.ndarray) -> np.ndarray:
+    for index, row in enumerate(rows):
+        least[row, 1] = min(least[row, 1], max(least[row, 0], values[index]))
+        least[row, 0] = min(least[row, 0], values[index])
+    return least
