@@ -25,17 +25,19 @@ import spotfield as sf
 from spotfield._core.cells import missed, network, passes, reassign
 from spotfield._core.cells.blocks import views
 from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.geometry.hulls import reach_of
+from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.tasks import run
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
 DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 250_000, "simulated": 480_000}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 16, 1024, 0.01, 0.01
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
 STRAY_ODDS, STRAY_DISTANCE = 3.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
-N_OF_BLOCK, BLOCK_NOISE = 4, (0.06, 0.04, 0.04, 0.15)
+N_OF_BLOCK, BLOCK_NOISE = 4, (0.08, 0.04, 0.03, 0.1)
 JUDGE_DECAY = 0.2  # there are far fewer cells than molecules
 
 
@@ -269,9 +271,11 @@ def seeds_of(known):
         if (seeds := missed.propose(view, model, radius=None, crowding=tiles.crowding())) is None:
             continue
         # In a simulation, a molecule may have strayed from its cell.
-        at = rows["cell_at"] - 1 if "cell_at" in rows else rows["true_cell"]
-        under = at.to_numpy()[view.molecules["row"][cKDTree(view.molecules.coords[:, :2]).query(seeds.centres)[1]]]
-        order = np.argsort(np.hypot(*(seeds.centres - middles.reindex(under).to_numpy()).T))
+        at = (rows["cell_at"] - 1 if "cell_at" in rows else rows["true_cell"]).to_numpy()[view.molecules["row"]]
+        outlines = outlines_of(reach_of(seeds.centres) + seeds.radius / 2, seeds.extents)
+        places = shapely.get_coordinates(shapely.centroid(outlines))
+        under = at[cKDTree(view.molecules.coords[:, :2]).query(places)[1]]
+        order = np.argsort(np.hypot(*(places - middles.reindex(under).to_numpy()).T))
         first = np.isin(np.arange(len(under)), order[np.unique(under[order], return_index=True)[1]])
         inside = ((seeds.centres >= view.box[:2]) & (seeds.centres < view.box[2:])).all(axis=1)
         yield seeds.features[inside], (first & (under >= 0) & ~np.isin(under, in_cell))[inside]
@@ -283,6 +287,8 @@ def fit_judge(slides, rng):
         if kind == "pancreas cells":
             known = replace(known, rows=known.rows.assign(true_cell=known.rows["stained_cell"]))
         searched.append(known)
+        if kind == "pancreas" and np.ptp(known.rows["y"]) > 0.9 * FITTED_BELOW:
+            searched += [lacking(known, share, rng) for share in (0.1, 0.15, 0.2, 0.25)]
         if index % 3 == 0 and "z" not in known.rows:
             searched.append(
                 lacking(known if kind == "simulated" else known.within(bottom=known.rows["y"].min() + 150), 1, rng)

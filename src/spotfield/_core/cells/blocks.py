@@ -79,7 +79,7 @@ class Outcome(NamedTuple):
 
     counts: Tally
     segmented: Tally
-    extents: np.ndarray  #: by cell of the tallies: the star of its shaping molecules
+    extents: np.ndarray  #: by cell of the tallies: the star of its reassigned molecules
     heights: np.ndarray  #: by cell of the tallies: the sum of z
     assigned: np.ndarray  #: molecules with a cell at the start and after each iteration
     #: For each molecule with a cell, sorted by batch: its input row, the cell and the stored probability.
@@ -164,13 +164,12 @@ class Ledger:
         *,
         fixed: np.ndarray,
         probability: np.ndarray | None = None,
-        shaping: np.ndarray | None = None,
         earlier: Sequence[float] = (),
     ) -> Any:
         """Enter each molecule's segment. Without a `probability`, nothing is kept of single molecules.
 
-        `fixed` marks the segmented molecules and `shaping` those that outlines are drawn around. `earlier` gives the
-        molecules that had been reassigned after each iteration but the last.
+        `fixed` marks the segmented molecules. `earlier` gives the molecules that had been reassigned after each
+        iteration but the last.
         """
         molecules = view.molecules
         cells, local = np.unique(view.cell, return_inverse=True)
@@ -182,9 +181,9 @@ class Ledger:
         if molecules.coords.shape[1] == 3:
             heights = np.bincount(cell + 1, molecules.coords[:, 2] * molecules.counts, len(cells) + 1)[1:]
         extents = np.zeros((len(cells), N_RAYS), np.float32)
-        if shaping is not None:
+        if probability is not None:
             centres = centres_of(merge_hulls(view.hulls, local, len(cells)))
-            extents = extents_of(molecules.coords, np.where(shaping, cell, -1), centres)
+            extents = extents_of(molecules.coords, np.where(fixed, -1, cell), centres)
         start = segmented.data.sum(dtype=float)
         assigned = np.array([start, *(start + np.array(earlier)), counts.data.sum(dtype=float)])
 
@@ -203,7 +202,7 @@ class Totals:
 
     def __init__(self, ledger: Ledger, tasks: Sequence[Delayed], shape: tuple[int, int], description: str) -> None:
         self._held, self._shape, self.offsets = list(run(tasks, description)), shape, ledger.offsets
-        #: By cell, the star of its shaping molecules and the sum of z over its molecules.
+        #: By cell, the star of its reassigned molecules and the sum of z over its molecules.
         self.extents, self.heights = np.zeros((shape[0], N_RAYS), np.float32), np.zeros(shape[0])
         assigned = []
         for outcome in self._outcomes():

@@ -8,9 +8,10 @@ from spotfield._core.cells.candidates import Pairs
 from spotfield._core.cells.scene import PIXELS, Scene
 from spotfield._core.runtime.kernels import kernel
 
-N_FEATURES = 38
+N_FEATURES = 42
 _NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
 _PRIOR_MOLECULES = 30.0  # of its type, which steady a cell's own gene frequencies
+_RINGS_A_UNIT, _N_RINGS = 7, 24  # rings around the segments, about half a µm wide
 _SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
 
 
@@ -23,12 +24,25 @@ class Estimate(NamedTuple):
     types: np.ndarray  #: by cell
     ratios: np.ndarray  #: types by genes: cleaned frequencies over the slide's
     overall: np.ndarray  #: by gene: the slide's frequencies
+    rings: np.ndarray  #: from `measure_rings`
 
 
 @kernel(inline="always", error_model="numpy")
 def _versus(a: float, b: float) -> float:
     """Like half the log of a / b, but between -1 and 1."""
     return (a - b) / (a + b + 1e-9)
+
+
+def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+    """For the segments and each ring around them: its density, the share of molecules up to it, and its genes' fit."""
+    some = np.flatnonzero(scene.nearest >= 0)[:: 1 + len(scene.nearest) // 40_000]
+    cell, weight = scene.nearest[some], scene.weight[some]
+    ring = np.minimum(scene.least_gaps[some, 0] * _RINGS_A_UNIT + (scene.holder[some] < 0), _N_RINGS).astype(int)
+    counts = np.bincount(ring, weight, _N_RINGS + 1) + 1e-3
+    fit = np.bincount(ring, weight * _versus(ratios[types[cell], scene.gene[some]], 1), _N_RINGS + 1) / (counts + 10)
+    discs = (scene.radii[np.unique(cell), None] + np.arange(_N_RINGS + 1) / _RINGS_A_UNIT) ** 2
+    density = counts / (np.diff(discs.sum(axis=0), prepend=0) + 1e-3)
+    return np.column_stack([_versus(density, density[0]), np.cumsum(counts) / counts.sum(), fit])
 
 
 @kernel(inline="always")
@@ -101,6 +115,7 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
         here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
         dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
         depth = np.sqrt(max(yy * dx**2 - 2 * xy * dx * dy + xx * dy**2, 0) / determinant) / 2
+        ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 3)
         rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
         per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
         features = (
@@ -143,9 +158,14 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             wide[j, 1] * per_wide,
             _versus(last.free_density.flat[scene.pixel[i]], level / 3),  # signs of a cell with no segment
             _versus(_at(last.free_density, here_x + out_x, here_y + out_y), level / 3),
-            # The block
-            scene.segmented_share,
-            scene.edge_contrast,
+            # The block, at this distance from its segments
+            last.rings[ring, 0],
+            last.rings[ring + 2, 0],
+            last.rings[ring, 1],
+            last.rings[ring, 2] - last.rings[0, 2],
+            # The block as a whole
+            last.rings[1, 0],
+            last.rings[0, 1],
             scene.unevenness,
             _versus(scene.depth, 100),
         )

@@ -23,7 +23,7 @@ from spotfield._core.runtime.tasks import run, share, task
 JUDGE = "found cells"
 _USUAL_RADIUS = 6.0  # µm, where no cell is known
 _RADIUS_IN_UNITS = 1.4  # half of a disc lies within its radius over √2
-# In radii of the usual cell: a pixel, the blur that makes a cell one peak, the least distance between seeds, and a seed.
+# In radii of the usual cell: a pixel, the blur that makes a cell one peak, the least gap between seeds, and a seed.
 _PIXEL, _BLUR, _SPACING, _SEED = 0.2, 0.45, 1.4, 0.45
 _FEWEST_MOLECULES = 3.0  # under the blur, with no cell
 _LEAST_DENSITY = 0.1  # of that around the average molecule; fainter seeds would only cost time
@@ -81,12 +81,14 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     """None if the block has no seed."""
     if not view.core.any():
         return None
-    free = np.ones(len(view.core))
+    # By molecule: its chance of no cell, its gap from the known cells, and how much its gene keeps to them.
+    before = np.ones((len(view.core), 3), np.float32)
     if len(view.cell):
         known = _scored(view, model)
-        free[known.scene.rows], radius = known.free, radius or _RADIUS_IN_UNITS * known.scene.unit
+        scene, radius = known.scene, radius or _RADIUS_IN_UNITS * known.scene.unit
+        before[scene.rows] = np.column_stack([known.free, np.tanh(scene.least_gaps[:, 0]), scene.inwardness[scene.gene]])
     radius = radius or _USUAL_RADIUS
-    centres = _peaks(view.molecules.coords[:, :2], free**2 * view.molecules.counts, radius, crowding)
+    centres = _peaks(view.molecules.coords[:, :2], before[:, 0] ** 2 * view.molecules.counts, radius, crowding)
     if not len(centres):
         return None
     assignment = _scored(_with_seeds(view, centres, _SEED * radius), model)
@@ -97,16 +99,15 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     weights, held = assignment.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
 
     # A seed is described by the means of its pairs' features, in its disc and outside it.
-    described = np.column_stack([np.concatenate(list(assignment.features()))[ours], free[scene.rows[molecule]]])
-    columns = []
+    described = np.column_stack([np.concatenate(list(assignment.features()))[ours], before[scene.rows[molecule]]])
+    columns = [np.full(len(centres), len(centres) / len(scene.radii))]
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))
         columns += [
             np.log1p(total),
             *(np.bincount(seed, part * one, len(centres)) / (total + 0.1) for one in described.T),
         ]
-    columns.append(np.full(len(centres), len(centres) / len(scene.radii)))
-    owner = np.where(assignment.chance[ours] > reassign.SHAPING, seed, -1)
+    owner = np.where(assignment.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
     extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))
 

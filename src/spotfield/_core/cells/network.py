@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.simd import LANES, lane_sum, load, maximum, multiply_add, splat, store
+from spotfield._core.runtime.simd import LANES, load, maximum, multiply_add, splat, store
 
 WEIGHTS_FILE = Path(__file__).with_name("weights.json")
 #: Of the hidden layers, in whole vectors of the processor.
-WIDTHS = 2 * LANES, LANES
-_ROWS_AT_ONCE = 64  # their hidden values stay in the fastest cache
+WIDTHS = 4 * LANES, LANES
 
 #: For each layer a row of weights for each input, then a row of biases.
 Network = tuple[np.ndarray, ...]
@@ -25,24 +24,24 @@ def fitted(name: str) -> Network:
 
 
 @kernel
+def _hidden(inputs: np.ndarray, layer: np.ndarray) -> np.ndarray:
+    """A rectified layer. Four rows go together, as one alone would keep the processor waiting for its own sums."""
+    n_rows, (n_inputs, width) = len(inputs), layer[:-1].shape
+    outputs = np.empty((n_rows + 3, width), np.float32)
+    for row in range(0, n_rows, 4):
+        second, third, fourth = min(row + 1, n_rows - 1), min(row + 2, n_rows - 1), min(row + 3, n_rows - 1)
+        for lane in range(0, width, LANES):
+            a = b = c = d = load(layer, n_inputs * width + lane)
+            for k in range(n_inputs):
+                weights = load(layer, k * width + lane)
+                a, b = multiply_add(splat(inputs[row, k]), weights, a), multiply_add(splat(inputs[second, k]), weights, b)
+                c, d = multiply_add(splat(inputs[third, k]), weights, c), multiply_add(splat(inputs[fourth, k]), weights, d)
+            for offset, sums in enumerate((a, b, c, d)):
+                store(outputs, (row + offset) * width + lane, maximum(sums, splat(0)))
+    return outputs[:n_rows]
+
+
 def log_odds(features: np.ndarray, network: Network) -> np.ndarray:
     """The score of each float32 row."""
     first, second, last = network
-    scores, n_features = np.empty(len(features), np.float32), features.shape[1]
-    hidden = np.empty((_ROWS_AT_ONCE, 2 * LANES), np.float32)
-    for start in range(0, len(features), _ROWS_AT_ONCE):
-        rows = features[start : start + _ROWS_AT_ONCE]
-        for row in range(len(rows)):
-            left, right = load(first, 2 * n_features * LANES), load(first, (2 * n_features + 1) * LANES)
-            for k in range(n_features):
-                left = multiply_add(splat(rows[row, k]), load(first, 2 * k * LANES), left)
-                right = multiply_add(splat(rows[row, k]), load(first, (2 * k + 1) * LANES), right)
-            store(hidden, 2 * row * LANES, maximum(left, splat(0)))
-            store(hidden, (2 * row + 1) * LANES, maximum(right, splat(0)))
-        for row in range(len(rows)):
-            left, right = load(second, 2 * LANES * LANES), splat(0)
-            for k in range(LANES):
-                left = multiply_add(splat(hidden[row, k]), load(second, k * LANES), left)
-                right = multiply_add(splat(hidden[row, LANES + k]), load(second, (LANES + k) * LANES), right)
-            scores[start + row] = lane_sum(maximum(left + right, splat(0)) * load(last, 0)) + last[LANES, 0]
-    return scores
+    return np.einsum("ij,j->i", _hidden(_hidden(features, first), second), last[:-1, 0]) + last[-1, 0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from spotfield._core.cells.candidates import Pairs
-from spotfield._core.cells.features import Estimate, describe
+from spotfield._core.cells.features import Estimate, describe, measure_rings
 from spotfield._core.cells.network import Network, log_odds
 from spotfield._core.cells.profiles import DANGLING_WEIGHT, Profiles, neighbors_of
 from spotfield._core.cells.scene import Scene, blurred
@@ -14,7 +14,7 @@ from spotfield._core.signatures.counting import count_matrix
 
 #: The networks of the passes, by their names in the file of weights.
 PASSES = "first pass", "second pass"
-_CELLS_AT_ONCE = 64  # their features stay in the processor's cache
+_CELLS_AT_ONCE = 32  # their features stay in the processor's cache
 _HOPELESS = 0.015  # a pair with less chance is not scored again
 # A gene that is rarer in a cell's lineage than this share of the slide's frequency is in part taken as admixed.
 _FOREIGN_RATIO = 0.15
@@ -49,7 +49,9 @@ class Assignment:
     def estimate(self) -> Estimate:
         scene, types = self.scene, self._types
         free_density = blurred(scene.pixel, self.free * scene.weight, scene.density.shape, _FREE_WIDTH)
-        return Estimate(self.chance, self.free, free_density, self._classify(types), types.ratios, types.overall)
+        cell_types = self._classify(types)
+        rings = measure_rings(scene, cell_types, types.ratios)
+        return Estimate(self.chance, self.free, free_density, cell_types, types.ratios, types.overall, rings)
 
     def features(self) -> Iterator[np.ndarray]:
         """Of all pairs in order, a few cells at a time."""

@@ -17,8 +17,7 @@ from spotfield._core.signatures.labelling import ratios_of
 from spotfield._core.signatures.units import Units
 from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 
-#: What a molecule outside the segment counts towards a cell's type. They are more often a neighbour's, but a nucleus may
-#: be empty.
+#: What a molecule outside the segment counts towards a cell's type: little, but a nucleus may be empty.
 DANGLING_WEIGHT = 0.25
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _ADMIXED = 0.3  # the share of a cell's molecules that its type need not explain if its neighbours do

@@ -22,8 +22,6 @@ LONGEST_REACH = 100.0
 MIN_PROBABILITY = 0.3
 #: µm of halo beyond the reach, so that a cell which can own a molecule of the block is seen nearly whole.
 MARGIN = 5.0
-# Outlines are drawn around the molecules that are more likely the cell's than not.
-SHAPING = 0.5
 
 
 def start(view: View, model: SlideModel) -> Assignment:
@@ -48,8 +46,7 @@ def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: f
         reassigned.append(weights[cells >= 0].sum(dtype=float))
     segment, probability = np.empty_like(cells), np.empty_like(chances)
     segment[rows], probability[rows] = np.append(view.whole_cells()[0], -1)[cells], chances
-    shaping = ~fixed & (probability > SHAPING)
-    return ledger.enter(view, segment, fixed=fixed, probability=probability, shaping=shaping, earlier=reassigned[:-1])
+    return ledger.enter(view, segment, fixed=fixed, probability=probability, earlier=reassigned[:-1])
 
 
 def refined(tiles: Tiles, cells: Segmentation, model: SlideModel, *, min_probability: float) -> Totals:
@@ -97,7 +94,7 @@ def _enter_paper(view: View, state: tuple, *, ledger: Ledger) -> Any:
     segment, probability = view.segment.copy(), np.ones(len(view.segment), np.float32)
     segment[rows], probability[rows] = chosen, chance
     fixed = view.segment >= 0
-    return ledger.enter(view, segment, fixed=fixed, probability=probability, shaping=~fixed, earlier=history[:-1])
+    return ledger.enter(view, segment, fixed=fixed, probability=probability, earlier=history[:-1])
 
 
 def published(

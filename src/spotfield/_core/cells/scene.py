@@ -18,21 +18,20 @@ _REACH_IN_RADII = 4.0
 _LEAST_UNIT = 1.5  # µm; under any real cell's, and it bounds the rasters
 _LEAST_REACH = 10.0  # µm; for segments that are little more than points
 _FAR = 5.0  # units: the gap from a segment that is out of reach
-_EDGE = 0.3  # units: the band around a segment whose density is compared with the segment's
 # Steps by which place, gene and holder are hashed into an order that the input's rows have no part in.
 _HASH_STEPS = np.sqrt([2e6, 3e6, 5e6, 7, 11, 13])
 
 
 class Scene(NamedTuple):
-    """Lengths are in units from the block's corner. A unit is the median distance of a molecule from a cell's middle."""
+    """Lengths are in units: the median distance of a molecule from the middle of the nearest cell."""
 
     unit: float  #: µm
-    corner: np.ndarray  #: µm
     rows: np.ndarray  #: by molecule: its position in the block's input
     places: np.ndarray  #: by molecule: x, y, z
     gene: np.ndarray
     weight: np.ndarray
     holder: np.ndarray  #: by molecule: the cell whose segment holds it, or -1
+    nearest: np.ndarray  #: by molecule: its nearest cell, or -1
     least_gaps: np.ndarray  #: by molecule: from the nearest segment, and from the next
     pixel: np.ndarray  #: by molecule: its position in a flattened raster
     density: np.ndarray  #: a raster of molecules a pixel, indexed by x and y
@@ -40,8 +39,6 @@ class Scene(NamedTuple):
     radii: np.ndarray  #: by cell: of its segment
     spacing: np.ndarray  #: by cell: the distance to the nearest other
     inwardness: np.ndarray  #: by gene: its share that is segmented, over all genes'
-    segmented_share: float
-    edge_contrast: float  #: the density just outside the segments, as a share of that and the density inside
     depth: float  #: molecules a cell
     unevenness: float  #: of the segments' radii: their outer deciles' difference over their sum
 
@@ -78,33 +75,24 @@ def set_scene(
     column, line = ((places[:, axis] * PIXELS).astype(np.int32) for axis in (0, 1))
     shape = column.max() + 1, line.max() + 1
     pixel = column * shape[1] + line
-    inside, total = weight @ held.astype(float) + 1, weight @ near.astype(float) + 2
-    by_gene = [np.bincount(gene, weight * mask, n_genes) for mask in (held, near)]
-    occupied = np.bincount(nearest[near], minlength=len(hulls)) > 0
-    edge = (
-        weight
-        @ (~held & (least_gaps[:, 0] < _EDGE)).astype(float)
-        / (((radii + _EDGE) ** 2 - radii**2) @ occupied + 1e-9)
-    )
+    inside, in_reach = (np.bincount(gene, weight * mask, n_genes) for mask in (held, near))
     small, large = np.quantile(radii, [0.1, 0.9])
     scene = Scene(
         unit=unit,
-        corner=corner,
         rows=rows,
         places=places,
         gene=gene,
         weight=weight,
         holder=holder,
+        nearest=nearest,
         least_gaps=least_gaps,
         pixel=pixel,
         density=blurred(pixel, weight, shape, 1 / PIXELS),
         centres=centres,
         radii=radii,
         spacing=cKDTree(centres).query(centres, [2])[0][:, 0].clip(max=100),
-        inwardness=(by_gene[0] + 10) / (by_gene[1] * inside / total + 10),
-        segmented_share=inside / total,
-        edge_contrast=edge / (edge + inside / (radii**2 @ occupied + 1e-9)),
-        depth=total / max(occupied.sum(), 1),
+        inwardness=(inside + 10) / (in_reach * inside.sum() / (in_reach.sum() + 1) + 10),
+        depth=(in_reach.sum() + 1) / max(np.count_nonzero(np.bincount(nearest[near])), 1),
         unevenness=(large - small) / (large + small + 1e-9),
     )
     return scene, pairs

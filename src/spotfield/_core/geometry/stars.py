@@ -12,7 +12,7 @@ from spotfield._core.runtime.kernels import kernel
 N_RAYS = 32
 _STEP = 2 * np.pi / N_RAYS
 _RAYS = np.column_stack([np.cos(np.arange(N_RAYS) * _STEP), np.sin(np.arange(N_RAYS) * _STEP)])
-_LEAST_BAY = 7  # rays: a narrower dent is more often a chance gap between molecules than a bay
+_LEAST_BAY = 5  # rays: a narrower dent is more often a chance gap between molecules than a bay
 _MARGIN = 0.05  # µm; it gives an area even to one place
 _RIVALS = 10  # more than the cells that touch one
 _BISECTIONS = 7
