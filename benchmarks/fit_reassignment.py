@@ -1,8 +1,8 @@
 """Fit the weights of `tl.sparcle` and `tl.find_cells`, and write them into the package.
 
-    python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE]
+    python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE] [--passes-only]
 
-It reads the pancreas and embryo 1 from SPOTFIELD_DATA, below `FITTED_BELOW` only, and simulates the rest.
+From SPOTFIELD_DATA it reads the pancreas and embryo 1 below `FITTED_BELOW`. The rest is simulated.
 """
 
 import argparse
@@ -17,7 +17,13 @@ import pandas as pd
 import shapely
 import tissues
 from other_tissues import other_tissue
-from reassignment_slides import FITTED_BELOW, UNKNOWN, from_nuclei, from_simulation, pancreas_from_cells
+from reassignment_slides import (
+    FITTED_BELOW,
+    UNKNOWN,
+    from_nuclei,
+    from_simulation,
+    pancreas_from_cells,
+)
 from scipy.spatial import cKDTree
 from spatialdata.models import PointsModel
 
@@ -32,13 +38,13 @@ from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
-DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 250_000, "simulated": 480_000}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
+DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 400_000, "simulated": 600_000}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.02
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
-STRAY_ODDS, STRAY_DISTANCE = 3.0, 1.5
+STRAY_ODDS, STRAY_DISTANCE = 5.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
 N_OF_BLOCK, BLOCK_NOISE = 4, (0.08, 0.04, 0.03, 0.1)
-JUDGE_DECAY = 0.2  # there are far fewer cells than molecules
+JUDGE_DECAY = 0.5  # there are far fewer cells than molecules
 
 
 def thinned(known, share, rng):
@@ -57,7 +63,7 @@ def lacking(known, share, rng):
 def with_assumed_strays(known, rng):
     """Give some molecules outside whole cells to the nearest. No truth says whose they are: this is an assumption.
 
-    Their odds fall with the distance, and follow the gene's frequency in that cell's lineage over the slide's.
+    Their odds fall with the distance, and with the square of the gene's rarity in that cell's lineage, against the slide.
     """
     rows = known.rows.copy()
     lineage = tissues.cells("pancreas")["lineage"]
@@ -67,7 +73,7 @@ def with_assumed_strays(known, rng):
     near, gap = tissues.measures().nearest_nucleus(rows[["x", "y"]].to_numpy()[outside], known.segments)
     cell = known.in_cell[near]
     ratio = ratios.to_numpy()[ratios.index.get_indexer(lineage.iloc[cell]), rows["gene"].cat.codes.iloc[outside]]
-    odds = STRAY_ODDS * np.exp(-gap / STRAY_DISTANCE) * np.minimum(ratio, 1)
+    odds = STRAY_ODDS * np.exp(-gap / STRAY_DISTANCE) * np.minimum(ratio, 1) ** 2
     owned = rng.random(len(odds)) < odds / (1 + odds)
     rows["stained_cell"] = rows["true_cell"]
     rows.iloc[outside[owned], rows.columns.get_loc("true_cell")] = cell[owned].astype(rows["true_cell"].dtype)
@@ -104,7 +110,7 @@ def variants(known, rng):
         part = known.within(top=top, bottom=top + FITTED_BELOW / 4)
         if len(part.segments) < 100:
             continue
-        part = lacking(part.grown(rng.uniform(-0.8, 1.5)), rng.choice([0, 0.15]), rng)
+        part = lacking(part.grown(rng.uniform(-0.8, 1.5)), rng.choice([0, 0.15, 0.5]), rng)
         part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.2, 1.5), 1), rng)
         part = with_rich_segments(part, rng.uniform(0.3, 1.2), rng)
         yield as_hulls(part) if rng.random() < 0.4 else part
@@ -146,7 +152,7 @@ def simulated_slides(rng, n=200):
         known = known.grown(rng.choice([0, 0, -1, -2]) if whole_cells else rng.choice([0, 0, 0, -0.8, -1.4]))
         if not whole_cells and rng.random() < 0.3:
             known = with_rich_segments(known, rng.uniform(0.3, 0.8), rng)
-        yield "simulated", lacking(known, rng.choice([0, 0, 0.1, 0.25]), rng)
+        yield "simulated", lacking(known, rng.choice([0, 0, 0.1, 0.2, 0.4]), rng)
 
 
 class Block(NamedTuple):
@@ -310,6 +316,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--without", choices=["pancreas", "embryo1"], help="a real tissue to leave out")
     parser.add_argument("--output", type=Path, default=network.WEIGHTS_FILE)
+    parser.add_argument("--passes-only", action="store_true", help="leave out the weights of `tl.find_cells`")
     arguments = parser.parse_args()
     sf.settings.verbosity, sf.settings.progress = 1, False
     rng = np.random.default_rng(0)
@@ -317,6 +324,8 @@ def main():
     blocks = [block for kind, known in slides for block in blocks_of(kind, known)]
     networks = {name: fit_pass(blocks, rng) for name in passes.PASSES}
     write(networks, arguments.output)
+    if arguments.passes_only:
+        return
     del blocks
     network.WEIGHTS_FILE = arguments.output  # seeds are judged by what these passes make of them
     write(networks | {missed.JUDGE: fit_judge(slides, rng)}, arguments.output)

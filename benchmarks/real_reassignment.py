@@ -100,7 +100,9 @@ def show_unseen():
     for left_out, names in {"pancreas": ["pancreas"], "embryo1": ["embryo1", "embryo3"]}.items():
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder) / "weights.json"
-            subprocess.run([sys.executable, script, "--without", left_out, "--output", weights], check=True)
+            subprocess.run(
+                [sys.executable, script, "--without", left_out, "--output", weights, "--passes-only"], check=True
+            )
             network.WEIGHTS_FILE = weights
             network.fitted.cache_clear()
             try:

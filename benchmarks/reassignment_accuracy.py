@@ -129,6 +129,7 @@ def cosmx_lung():
     figures = {}
     for name, outlines in {"outline": shapely.convex_hull(spots), "nuclear transcript": spots}.items():
         dangling = dangling_rows(sdata, outlines, ids)
+        figures["F1"] = f1(dangling, dangling["cell"].notna(), dangling["cell"])
         ours = dangling[dangling["cell"].notna()]
         theirs = dangling.nsmallest(len(ours), "distance")
         figures["dangling assigned"], figures["ECE"] = len(ours) / len(dangling), calibration_error(dangling)

@@ -8,10 +8,11 @@ from spotfield._core.cells.candidates import Pairs
 from spotfield._core.cells.scene import PIXELS, Scene
 from spotfield._core.runtime.kernels import kernel
 
-N_FEATURES = 42
+N_FEATURES = 45
 _NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
 _PRIOR_MOLECULES = 30.0  # of its type, which steady a cell's own gene frequencies
-_RINGS_A_UNIT, _N_RINGS = 7, 24  # rings around the segments, about half a µm wide
+_RINGS_A_UNIT, _N_RINGS = 7, 25  # rings around the segments, about half a µm wide
+_RING_SAMPLE, _RING_PRIOR = 50_000, 0.01  # molecules, and the share of all types' that steadies a rare type's rings
 _SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
 
 
@@ -23,6 +24,8 @@ class Estimate(NamedTuple):
     free_density: np.ndarray  #: a raster of those chances, blurred over about a cell
     types: np.ndarray  #: by cell
     ratios: np.ndarray  #: types by genes: cleaned frequencies over the slide's
+    lineages: np.ndarray  #: by cell
+    lineage_ratios: np.ndarray
     overall: np.ndarray  #: by gene: the slide's frequencies
     rings: np.ndarray  #: from `measure_rings`
 
@@ -34,15 +37,22 @@ def _versus(a: float, b: float) -> float:
 
 
 def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.ndarray:
-    """For the segments and each ring around them: its density, the share of molecules up to it, and its genes' fit."""
-    some = np.flatnonzero(scene.nearest >= 0)[:: 1 + len(scene.nearest) // 40_000]
-    cell, weight = scene.nearest[some], scene.weight[some]
-    ring = np.minimum(scene.least_gaps[some, 0] * _RINGS_A_UNIT + (scene.holder[some] < 0), _N_RINGS).astype(int)
-    counts = np.bincount(ring, weight, _N_RINGS + 1) + 1e-3
-    fit = np.bincount(ring, weight * _versus(ratios[types[cell], scene.gene[some]], 1), _N_RINGS + 1) / (counts + 10)
-    discs = (scene.radii[np.unique(cell), None] + np.arange(_N_RINGS + 1) / _RINGS_A_UNIT) ** 2
-    density = counts / (np.diff(discs.sum(axis=0), prepend=0) + 1e-3)
-    return np.column_stack([_versus(density, density[0]), np.cumsum(counts) / counts.sum(), fit])
+    """For each type and then for all, by ring: its density, the share of molecules up to it, and its genes' fit.
+
+    Ring 0 is the segments themselves.
+    """
+    some = np.flatnonzero(scene.nearest >= 0)[:: 1 + len(scene.nearest) // _RING_SAMPLE]
+    cell, weight, shape = scene.nearest[some], scene.weight[some], (len(ratios), _N_RINGS)
+    ring = np.minimum(scene.least_gaps[some, 0] * _RINGS_A_UNIT + (scene.holder[some] < 0), _N_RINGS - 1).astype(int)
+    sums, occupied = np.zeros((3, *shape)), np.flatnonzero(np.bincount(cell))
+    for total, values in zip(sums, (1, _versus(ratios[types[cell], scene.gene[some]], 1)), strict=False):
+        total.flat = np.bincount(types[cell] * _N_RINGS + ring, weight * values, total.size)
+    discs = (scene.radii[occupied, None] + np.arange(_N_RINGS) / _RINGS_A_UNIT) ** 2
+    np.add.at(sums[2], types[occupied], np.diff(discs, prepend=0))
+    pooled = sums.sum(axis=1, keepdims=True)
+    counts, fits, areas = np.concatenate([sums + _RING_PRIOR * pooled, pooled], axis=1) + 1e-3
+    density, shares = counts / areas, counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
+    return np.stack([_versus(density, density[:, :1]), shares, fits / (counts + 10)], axis=-1)
 
 
 @kernel(inline="always")
@@ -76,6 +86,8 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
     span = slice(pairs.starts[cell], pairs.starts[cell + 1])
     members, gaps, chances = pairs.molecule[span], pairs.gap[span], last.chance[span]
     ratios, radius, density = last.ratios[last.types[cell]], scene.radii[cell], scene.density
+    rings, own_rings = last.rings[-1], last.rings[last.types[cell]]
+    lineage_ratios = last.lineage_ratios[last.lineages[cell]]
     x0, y0, z0 = scene.centres[cell]
     x, y, values = (
         np.empty(len(gaps), np.float32),
@@ -115,7 +127,7 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
         here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
         dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
         depth = np.sqrt(max(yy * dx**2 - 2 * xy * dx * dy + xx * dy**2, 0) / determinant) / 2
-        ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 3)
+        ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 4)
         rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
         per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
         features = (
@@ -139,6 +151,7 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             # Genes, against the slide's
             values[j, 2] * per_own,  # this gene in the cell's type
             values[j, 3] * per_own,  # and in the cell itself
+            _versus(lineage_ratios[scene.gene[i]], 0.3),  # and in its lineage
             near[j, 2] * per_near,  # the same for the molecules around
             near[j, 3] * per_near,
             wide[j, 2] * per_wide,
@@ -158,14 +171,17 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             wide[j, 1] * per_wide,
             _versus(last.free_density.flat[scene.pixel[i]], level / 3),  # signs of a cell with no segment
             _versus(_at(last.free_density, here_x + out_x, here_y + out_y), level / 3),
+            # The cell's type, at this distance from its segments
+            own_rings[ring, 0],
+            own_rings[ring, 2] - own_rings[0, 2],
             # The block, at this distance from its segments
-            last.rings[ring, 0],
-            last.rings[ring + 2, 0],
-            last.rings[ring, 1],
-            last.rings[ring, 2] - last.rings[0, 2],
+            rings[ring, 0],
+            rings[ring + 2, 0],
+            rings[ring, 1],
+            rings[ring, 2] - rings[0, 2],
             # The block as a whole
-            last.rings[1, 0],
-            last.rings[0, 1],
+            rings[1, 0],
+            rings[0, 1],
             scene.unevenness,
             _versus(scene.depth, 100),
         )

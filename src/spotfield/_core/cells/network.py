@@ -34,8 +34,14 @@ def _hidden(inputs: np.ndarray, layer: np.ndarray) -> np.ndarray:
             a = b = c = d = load(layer, n_inputs * width + lane)
             for k in range(n_inputs):
                 weights = load(layer, k * width + lane)
-                a, b = multiply_add(splat(inputs[row, k]), weights, a), multiply_add(splat(inputs[second, k]), weights, b)
-                c, d = multiply_add(splat(inputs[third, k]), weights, c), multiply_add(splat(inputs[fourth, k]), weights, d)
+                a, b = (
+                    multiply_add(splat(inputs[row, k]), weights, a),
+                    multiply_add(splat(inputs[second, k]), weights, b),
+                )
+                c, d = (
+                    multiply_add(splat(inputs[third, k]), weights, c),
+                    multiply_add(splat(inputs[fourth, k]), weights, d),
+                )
             for offset, sums in enumerate((a, b, c, d)):
                 store(outputs, (row + offset) * width + lane, maximum(sums, splat(0)))
     return outputs[:n_rows]

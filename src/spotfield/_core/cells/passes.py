@@ -51,7 +51,17 @@ class Assignment:
         free_density = blurred(scene.pixel, self.free * scene.weight, scene.density.shape, _FREE_WIDTH)
         cell_types = self._classify(types)
         rings = measure_rings(scene, cell_types, types.ratios)
-        return Estimate(self.chance, self.free, free_density, cell_types, types.ratios, types.overall, rings)
+        return Estimate(
+            self.chance,
+            self.free,
+            free_density,
+            cell_types,
+            types.ratios,
+            self._lineage,
+            self._lineages.ratios,
+            types.overall,
+            rings,
+        )
 
     def features(self) -> Iterator[np.ndarray]:
         """Of all pairs in order, a few cells at a time."""
