@@ -91,7 +91,7 @@ def sparcle(
     labels_key
         Take cell types from this map, such as ``"cell_types"`` from :func:`ssam`.
     min_probability
-        Leave a transcript unassigned below this probability. By default 0.3, and 0 in the paper flavor.
+        Leave a transcript unassigned below this probability. By default 0.33, and 0 in the paper flavor.
     max_distance
         The farthest, in µm, that a transcript may lie from its cell's segment. By default it follows each segment's
         size. In the paper flavor, from its cell's middle: by default 16.

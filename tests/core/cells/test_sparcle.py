@@ -67,6 +67,11 @@ def assert_conserved(sdata, weights=1):
     assert (rows["sparcle_cell"].notna() == rows["sparcle_status"].isin(["segmented", "reassigned"])).all()
 
 
+def assert_hold(outlines, nuclei):
+    """Outlines have a vertex on each of 32 rays, so they may shave a corner off a nucleus."""
+    assert (shapely.area(outlines & nuclei) > 0.99 * shapely.area(nuclei)).all()
+
+
 def test_beats_the_nearest_cell_and_is_calibrated(done):
     rows = dangling(done)
     cell, distance = nearest(rows, done[NUCLEI])
@@ -86,7 +91,8 @@ def test_outputs(done, tissue):
     shares = table.uns["spotfield"]["model"]["share_by_iteration"]
     assert shares[[0, -1]] == pytest.approx([(rows["nucleus_id"] > 0).mean(), rows["sparcle_cell"].notna().mean()])
     true, ours = shapely.from_wkt(tissue["truth"].obs["outline"].to_numpy()), done["sparcle_cells"].geometry.to_numpy()
-    assert shapely.contains(ours, done[NUCLEI].geometry.to_numpy()).all()
+    assert_hold(ours, done[NUCLEI].geometry.to_numpy())
+    assert shapely.area(ours).sum() < 1.005 * shapely.union_all(ours).area
     assert np.mean(shapely.area(shapely.intersection(true, ours)) / shapely.area(shapely.union(true, ours))) > 0.75
 
 
@@ -227,7 +233,7 @@ def test_outputs_follow_the_points_and_survive_a_store(tissue, done, tmp_path):
     assert_conserved(reopened)
     assert (dangling(reopened)["cell"].fillna(0) == dangling(done)["cell"].fillna(0)).mean() > 0.999
     outlines, nuclei = (transform(reopened[key], to_coordinate_system="global") for key in ("sparcle_cells", NUCLEI))
-    assert shapely.contains(outlines.geometry.to_numpy(), nuclei.geometry.to_numpy()).all()
+    assert_hold(outlines.geometry.to_numpy(), nuclei.geometry.to_numpy())
     part = bounding_box_query(reopened, ("x", "y"), [0, 100], [100, 200], "global")
     assert set(part["sparcle_table"].obs_names) == set(part["sparcle_cells"].index)
     with pytest.raises(ValueError, match="again"):

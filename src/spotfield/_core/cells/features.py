@@ -10,7 +10,7 @@ from spotfield._core.runtime.kernels import kernel
 
 N_FEATURES = 45
 _NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
-_PRIOR_MOLECULES = 30.0  # of its type, which steady a cell's own gene frequencies
+_PRIOR_MOLECULES = 30.0  # as expected, which steady a ratio of counts
 _RINGS_A_UNIT, _N_RINGS = 7, 25  # rings around the segments, about half a µm wide
 _RING_SAMPLE, _RING_PRIOR = 50_000, 0.01  # molecules, and the share of all types' that steadies a rare type's rings
 _SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
@@ -26,6 +26,7 @@ class Estimate(NamedTuple):
     ratios: np.ndarray  #: types by genes: cleaned frequencies over the slide's
     lineages: np.ndarray  #: by cell
     lineage_ratios: np.ndarray
+    inwardness: np.ndarray  #: from `measure_inwardness`
     overall: np.ndarray  #: by gene: the slide's frequencies
     rings: np.ndarray  #: from `measure_rings`
 
@@ -34,6 +35,16 @@ class Estimate(NamedTuple):
 def _versus(a: float, b: float) -> float:
     """Like half the log of a / b, but between -1 and 1."""
     return (a - b) / (a + b + 1e-9)
+
+
+def measure_inwardness(scene: Scene, lineages: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Lineages by genes: the gene's share that is segmented, over that of all the lineage's molecules."""
+    keys, weight = lineages[scene.nearest] * shape[1] + scene.gene, scene.weight * (scene.nearest >= 0)
+    inside, total = (
+        np.bincount(keys, one, np.prod(shape)).reshape(shape) for one in (weight * (scene.holder >= 0), weight)
+    )
+    expected = total * inside.sum(axis=1, keepdims=True) / (total.sum(axis=1, keepdims=True) + 1)
+    return (inside + _PRIOR_MOLECULES) / (expected + _PRIOR_MOLECULES)
 
 
 def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.ndarray:
@@ -156,7 +167,7 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             near[j, 3] * per_near,
             wide[j, 2] * per_wide,
             wide[j, 3] * per_wide,
-            _versus(scene.inwardness[scene.gene[i]], 1),
+            _versus(last.inwardness[last.lineages[cell], scene.gene[i]], 1),
             # Density, against the cell's
             _versus(here, level),
             _versus(_at(density, here_x - out_x * gap / 3, here_y - out_y * gap / 3), level),  # on the way in

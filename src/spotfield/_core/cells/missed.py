@@ -86,9 +86,8 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     if len(view.cell):
         known = _scored(view, model)
         scene, radius = known.scene, radius or _RADIUS_IN_UNITS * known.scene.unit
-        before[scene.rows] = np.column_stack(
-            [known.free, np.tanh(scene.least_gaps[:, 0]), scene.inwardness[scene.gene]]
-        )
+        inwardness = known.inwardness[known.lineage[scene.nearest], scene.gene]
+        before[scene.rows] = np.column_stack([known.free, np.tanh(scene.least_gaps[:, 0]), inwardness])
     radius = radius or _USUAL_RADIUS
     centres = _peaks(view.molecules.coords[:, :2], before[:, 0] ** 2 * view.molecules.counts, radius, crowding)
     if not len(centres):

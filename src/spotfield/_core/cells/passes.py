@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from spotfield._core.cells.candidates import Pairs
-from spotfield._core.cells.features import Estimate, describe, measure_rings
+from spotfield._core.cells.features import Estimate, describe, measure_inwardness, measure_rings
 from spotfield._core.cells.network import Network, log_odds
 from spotfield._core.cells.profiles import DANGLING_WEIGHT, Profiles, neighbors_of
 from spotfield._core.cells.scene import Scene, blurred
@@ -29,7 +29,8 @@ class Assignment:
         self._neighbors = neighbors_of(scene.centres)
         # Even odds one and a half radii of the segment, and half a unit, from its edge.
         self._weigh(4 - 4 * pairs.gap / (0.5 + scene.radii.astype(np.float32))[pairs.cells()])
-        self._lineage = self._classify(lineages)
+        self.lineage = self._classify(lineages)
+        self.inwardness = measure_inwardness(scene, self.lineage, lineages.ratios.shape)
 
     def _weigh(self, scores: np.ndarray) -> None:
         scene = self.scene
@@ -57,8 +58,9 @@ class Assignment:
             free_density,
             cell_types,
             types.ratios,
-            self._lineage,
+            self.lineage,
             self._lineages.ratios,
+            self.inwardness,
             types.overall,
             rings,
         )
@@ -75,7 +77,7 @@ class Assignment:
     def likeliest(self) -> tuple[np.ndarray, np.ndarray]:
         """By molecule of the scene: its likeliest cell or -1, and the probability that it came from there."""
         own_shares = np.minimum(self._lineages.ratios / _FOREIGN_RATIO, 1)
-        return _likeliest(self.scene, self.pairs, self.chance, self._lineage, own_shares)
+        return _likeliest(self.scene, self.pairs, self.chance, self.lineage, own_shares)
 
 
 @kernel(error_model="numpy")

@@ -19,7 +19,7 @@ from spotfield._core.runtime.tasks import keep, share, task
 #: The most that a user may ask for, in µm, as a block's halo grows with it.
 LONGEST_REACH = 100.0
 #: F1 is highest where a molecule is assigned at about half the F1 that can be had, which is 0.65 in real tissue.
-MIN_PROBABILITY = 0.3
+MIN_PROBABILITY = 0.33
 #: µm of halo beyond the reach, so that a cell which can own a molecule of the block is seen nearly whole.
 MARGIN = 5.0
 
@@ -28,7 +28,7 @@ def start(view: View, model: SlideModel) -> Assignment:
     """A view's pairs, before any pass. Its cells are those of `View.whole_cells`."""
     first, hulls, holder = view.whole_cells()
     reaches = np.full(len(hulls), model.reach) if model.same_reach else reaches_of(radii_of(hulls), model.reach)
-    scene, pairs = set_scene(view.molecules, holder, hulls, reaches, view.n_genes)
+    scene, pairs = set_scene(view.molecules, holder, hulls, reaches)
     return Assignment(scene, pairs, model.profiles, model.lineages, model.types.take(view.cell[first], mode="clip"))
 
 

@@ -38,7 +38,6 @@ class Scene(NamedTuple):
     centres: np.ndarray  #: by cell: x, y, z
     radii: np.ndarray  #: by cell: of its segment
     spacing: np.ndarray  #: by cell: the distance to the nearest other
-    inwardness: np.ndarray  #: by gene: its share that is segmented, over all genes'
     depth: float  #: molecules a cell
     unevenness: float  #: of the segments' radii: their outer deciles' difference over their sum
 
@@ -54,9 +53,7 @@ def reaches_of(radii: np.ndarray, limit: float) -> np.ndarray:
     return np.minimum(np.maximum(_REACH_IN_RADII * np.maximum(radii, np.median(radii)), _LEAST_REACH), limit)
 
 
-def set_scene(
-    molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reaches: np.ndarray, n_genes: int
-) -> tuple[Scene, Pairs]:
+def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reaches: np.ndarray) -> tuple[Scene, Pairs]:
     """`holder` is by molecule, and `hulls` and `reaches` are by cell, in µm."""
     places, corner, rows = _in_fixed_order(molecules, holder)
     gene, weight, holder = molecules.genes[rows], molecules.counts[rows].astype(np.float32), holder[rows]
@@ -75,7 +72,6 @@ def set_scene(
     column, line = ((places[:, axis] * PIXELS).astype(np.int32) for axis in (0, 1))
     shape = column.max() + 1, line.max() + 1
     pixel = column * shape[1] + line
-    inside, in_reach = (np.bincount(gene, weight * mask, n_genes) for mask in (held, near))
     small, large = np.quantile(radii, [0.1, 0.9])
     scene = Scene(
         unit=unit,
@@ -91,8 +87,7 @@ def set_scene(
         centres=centres,
         radii=radii,
         spacing=cKDTree(centres).query(centres, [2])[0][:, 0].clip(max=100),
-        inwardness=(inside + 10) / (in_reach * inside.sum() / (in_reach.sum() + 1) + 10),
-        depth=(in_reach.sum() + 1) / max(np.count_nonzero(np.bincount(nearest[near])), 1),
+        depth=(weight[near].sum(dtype=float) + 1) / max(np.count_nonzero(np.bincount(nearest[near])), 1),
         unevenness=(large - small) / (large + small + 1e-9),
     )
     return scene, pairs
