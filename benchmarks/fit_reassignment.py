@@ -190,8 +190,9 @@ def blocks_of(kind, known):
 def examples(block, share, rng):
     """For a sample of molecules: the features of their pairs, each pair's molecule, and whether it is the true one."""
     pairs = block.assignment.pairs
-    drawn = ((rng.random(len(block.true_cell)) < share) & (block.true_cell != UNKNOWN))[pairs.molecule]
-    features = np.concatenate(list(block.assignment.features()))[drawn]
+    wanted = (rng.random(len(block.true_cell)) < share) & (block.true_cell != UNKNOWN)
+    drawn = wanted[pairs.molecule]
+    features = np.concatenate(list(block.assignment.features(wanted)))
     features[:, -N_OF_BLOCK:] += rng.normal(0, BLOCK_NOISE, (len(block.true_cell), N_OF_BLOCK))[pairs.molecule[drawn]]
     truth = block.true_cell[pairs.molecule[drawn]]
     return features, pairs.molecule[drawn], (truth >= 0) & (truth == block.in_cell[pairs.cells()[drawn]])

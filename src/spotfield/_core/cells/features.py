@@ -71,17 +71,27 @@ def _at(raster: np.ndarray, x: float, y: float) -> float:
     return raster[min(max(int(x * PIXELS), 0), raster.shape[0] - 1), min(max(int(y * PIXELS), 0), raster.shape[1] - 1)]
 
 
+@kernel(forceinline=True)
+def _put(out: np.ndarray, row: int, column: int, group: tuple[float, ...]) -> int:
+    """Write features, and return the next column. Short tuples compile to plain stores, and a long one does not."""
+    for k in range(len(group)):
+        out[row, column + k] = group[k]
+    return column + len(group)
+
+
 @kernel(fastmath=True, error_model="numpy")
 def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -> np.ndarray:
     """For each place, the sums of the four `values` of the others, fading over two pixels of this `side`."""
-    u, v = (x - x.min()) / side + 1, (y - y.min()) / side + 1
-    raster, sums = np.zeros((int(u.max()) + 2, int(v.max()) + 2, 4), np.float32), np.empty_like(values)
+    left, top, scale = x.min() - 1.001 * side, y.min() - 1.001 * side, 1 / side
+    shape = int((x.max() - left) * scale) + 3, int((y.max() - top) * scale) + 3, 4
+    raster, sums = np.zeros(shape, np.float32), np.empty_like(values)
     for i in range(len(x)):
         for k in range(4):
-            raster[np.uint32(u[i]), np.uint32(v[i]), k] += values[i, k]
+            raster[np.uint32((x[i] - left) * scale), np.uint32((y[i] - top) * scale), k] += values[i, k]
     for i in range(len(x)):
-        column, line = np.uint32(u[i]), np.uint32(v[i])
-        right, below = np.float32(u[i] - column), np.float32(v[i] - line)
+        u, v = (x[i] - left) * scale, (y[i] - top) * scale
+        column, line = np.uint32(u), np.uint32(v)
+        right, below = np.float32(u - column), np.float32(v - line)
         s0, s1, s2, s3 = -values[i, 0], -values[i, 1], -values[i, 2], -values[i, 3]
         for a, across in enumerate((np.float32(1) - right, np.float32(1), right)):
             for b, down in enumerate((np.float32(1) - below, np.float32(1), below)):
@@ -93,18 +103,17 @@ def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -
 
 
 @kernel(fastmath=True, error_model="numpy")
-def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally: np.ndarray, out: np.ndarray) -> None:
+def _describe_cell(
+    scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, cell: int, tally: np.ndarray, out: np.ndarray
+) -> int:
+    """Returns the number of rows written. `tally` is zeros by gene, and is left so."""
     span = slice(pairs.starts[cell], pairs.starts[cell + 1])
     members, gaps, chances = pairs.molecule[span], pairs.gap[span], last.chance[span]
     ratios, radius, density = last.ratios[last.types[cell]], scene.radii[cell], scene.density
     rings, own_rings = last.rings[-1], last.rings[last.types[cell]]
     lineage_ratios = last.lineage_ratios[last.lineages[cell]]
     x0, y0, z0 = scene.centres[cell]
-    x, y, values = (
-        np.empty(len(gaps), np.float32),
-        np.empty(len(gaps), np.float32),
-        np.empty((len(gaps), 4), np.float32),
-    )
+    (x, y), values = np.empty((2, len(gaps)), np.float32), np.empty((len(gaps), 4), np.float32)
 
     # The cell as the last pass left it.
     total, level, agreement = 0.0, 0.0, 0.0
@@ -123,6 +132,21 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
     determinant = xx * yy - xy**2
     size = 2 * determinant**0.25
     usual_level = scene.depth / (2 * np.pi * PIXELS**2)  # of a disc that has half its area within a unit
+    of_cell = (
+        _versus(radius, 0.7),
+        _versus(size, 1.4),
+        _versus(scene.spacing[cell], 2),
+        _versus(total, scene.depth),
+        _versus(level, usual_level),
+        _versus(_at(density, x0, y0), level),  # how empty its middle is
+        agreement,  # of its molecules with its type
+    )
+    of_block = (
+        rings[1, 0],
+        rings[0, 1],
+        scene.unevenness,
+        _versus(scene.depth, 100),
+    )
 
     for j, i in enumerate(members):
         gene, weight = scene.gene[i], scene.weight[i]
@@ -132,8 +156,11 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
         values[j, 2], values[j, 3] = weight * _versus(ratios[gene], 1), weight * _versus(own_ratio, 1)
     near, wide = _sum_nearby(x, y, values, _NEAR), _sum_nearby(x, y, values, _WIDE)
 
+    row = 0
     for j, i in enumerate(members):
         tally[scene.gene[i]] = 0
+        if not wanted[i]:
+            continue
         gap, distance = gaps[j], np.sqrt(x[j] ** 2 + y[j] ** 2) + 1e-6
         here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
         dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
@@ -141,8 +168,7 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
         ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 4)
         rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
         per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
-        features = (
-            # Place
+        place = (
             _versus(gap, 0.7),
             _versus(gap + 0.2, rival_gap + 0.2),
             _versus(distance, 2 * radius),
@@ -151,15 +177,8 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             _versus(np.sqrt(dx**2 + dy**2), 1),  # from the middle of its molecules
             (mean_x * out_x + mean_y * out_y) / size,  # how far the cell leans this way
             _versus(abs(scene.places[i, 2] - z0), 1),
-            # The cell
-            _versus(radius, 0.7),
-            _versus(size, 1.4),
-            _versus(scene.spacing[cell], 2),
-            _versus(total, scene.depth),
-            _versus(level, usual_level),
-            _versus(_at(density, x0, y0), level),  # how empty its middle is
-            agreement,  # of its molecules with its type
-            # Genes, against the slide's
+        )
+        genes = (
             values[j, 2] * per_own,  # this gene in the cell's type
             values[j, 3] * per_own,  # and in the cell itself
             _versus(lineage_ratios[scene.gene[i]], 0.3),  # and in its lineage
@@ -168,44 +187,44 @@ def _describe_cell(scene: Scene, pairs: Pairs, last: Estimate, cell: int, tally:
             wide[j, 2] * per_wide,
             wide[j, 3] * per_wide,
             _versus(last.inwardness[last.lineages[cell], scene.gene[i]], 1),
-            # Density, against the cell's
+        )
+        densities = (
             _versus(here, level),
             _versus(_at(density, here_x - out_x * gap / 3, here_y - out_y * gap / 3), level),  # on the way in
             _versus(_at(density, here_x - out_x * gap / 1.5, here_y - out_y * gap / 1.5), level),
             _versus(_at(density, here_x + out_x / 2, here_y + out_y / 2), level),  # further out
             _versus(near[j, 0], 4 * _NEAR**2 * PIXELS**2 * level),
             _versus(wide[j, 0], 4 * _WIDE**2 * PIXELS**2 * level),
-            # The last pass
+        )
+        of_last_pass = (
             np.float64(chances[j]),
             np.float64(last.free[i]),
             near[j, 1] * per_near,  # the cell's share of the molecules around
             wide[j, 1] * per_wide,
             _versus(last.free_density.flat[scene.pixel[i]], level / 3),  # signs of a cell with no segment
             _versus(_at(last.free_density, here_x + out_x, here_y + out_y), level / 3),
-            # The cell's type, at this distance from its segments
+        )
+        of_rings = (
+            # of the cell's type and then of the block, at this gap
             own_rings[ring, 0],
             own_rings[ring, 2] - own_rings[0, 2],
-            # The block, at this distance from its segments
             rings[ring, 0],
             rings[ring + 2, 0],
             rings[ring, 1],
             rings[ring, 2] - rings[0, 2],
-            # The block as a whole
-            rings[1, 0],
-            rings[0, 1],
-            scene.unevenness,
-            _versus(scene.depth, 100),
         )
-        for k in range(N_FEATURES):
-            out[j, k] = features[k]
+        at = _put(out, row, _put(out, row, _put(out, row, 0, place), of_cell), genes)
+        _put(out, row, _put(out, row, _put(out, row, _put(out, row, at, densities), of_last_pass), of_rings), of_block)
+        row += 1
+    return row
 
 
 @kernel
-def describe(scene: Scene, pairs: Pairs, last: Estimate, first: int, end: int) -> np.ndarray:
-    """The features of each pair of the cells from `first` to `end`."""
-    starts = pairs.starts[first : end + 1] - pairs.starts[first]
-    out, tally = np.empty((starts[-1], N_FEATURES), np.float32), np.zeros(len(last.overall))
-    for k in range(len(starts) - 1):
-        if starts[k] < starts[k + 1]:
-            _describe_cell(scene, pairs, last, first + k, tally, out[starts[k] : starts[k + 1]])
-    return out
+def describe(scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, first: int, end: int) -> np.ndarray:
+    """The features of each pair of a `wanted` molecule and a cell from `first` to `end`."""
+    out = np.empty((pairs.starts[end] - pairs.starts[first], N_FEATURES), np.float32)
+    tally, row = np.zeros(len(last.overall)), 0
+    for cell in range(first, end):
+        if wanted[pairs.molecule[pairs.starts[cell] : pairs.starts[cell + 1]]].any():
+            row += _describe_cell(scene, pairs, last, wanted, cell, tally, out[row:])
+    return out[:row]

@@ -100,7 +100,8 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     weights, held = assignment.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
 
     # A seed is described by the means of its pairs' features, in its disc and outside it.
-    described = np.column_stack([np.concatenate(list(assignment.features()))[ours], before[scene.rows[molecule]]])
+    features = np.concatenate(list(assignment.features(np.ones(len(before), bool))))
+    described = np.column_stack([features[ours], before[scene.rows[molecule]]])
     columns = [np.full(len(centres), len(centres) / len(scene.radii))]
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))

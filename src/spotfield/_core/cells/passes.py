@@ -14,7 +14,7 @@ from spotfield._core.signatures.counting import count_matrix
 
 #: The networks of the passes, by their names in the file of weights.
 PASSES = "first pass", "second pass"
-_CELLS_AT_ONCE = 32  # their features stay in the processor's cache
+_CELLS_AT_ONCE = 64  # their features stay in the processor's cache
 _HOPELESS = 0.015  # a pair with less chance is not scored again
 # A gene that is rarer in a cell's lineage than this share of the slide's frequency is in part taken as admixed.
 _FOREIGN_RATIO = 0.15
@@ -27,7 +27,7 @@ class Assignment:
     def __init__(self, scene: Scene, pairs: Pairs, types: Profiles, lineages: Profiles, given: np.ndarray) -> None:
         self.scene, self.pairs, self._types, self._lineages, self._given = scene, pairs, types, lineages, given
         self._neighbors = neighbors_of(scene.centres)
-        # Even odds one and a half radii of the segment, and half a unit, from its edge.
+        # Even odds at the segment's radius and half a unit from its edge.
         self._weigh(4 - 4 * pairs.gap / (0.5 + scene.radii.astype(np.float32))[pairs.cells()])
         self.lineage = self._classify(lineages)
         self.inwardness = measure_inwardness(scene, self.lineage, lineages.ratios.shape)
@@ -65,14 +65,19 @@ class Assignment:
             rings,
         )
 
-    def features(self) -> Iterator[np.ndarray]:
-        """Of all pairs in order, a few cells at a time."""
+    def features(self, wanted: np.ndarray) -> Iterator[np.ndarray]:
+        """Of the pairs of the `wanted` molecules in order, a few cells at a time."""
         last, n_cells = self.estimate(), len(self.scene.radii)
         for first in range(0, n_cells, _CELLS_AT_ONCE):
-            yield describe(self.scene, self.pairs, last, first, min(first + _CELLS_AT_ONCE, n_cells))
+            yield describe(self.scene, self.pairs, last, wanted, first, min(first + _CELLS_AT_ONCE, n_cells))
 
-    def rescore(self, network: Network) -> None:
-        self._weigh(np.concatenate([log_odds(features, network) for features in self.features()]))
+    def rescore(self, network: Network, needed: np.ndarray | bool = True) -> None:
+        """One pass. Only the molecules that are `needed` come out right."""
+        wanted, scores = (self.scene.holder < 0) & needed, np.zeros(len(self.chance), np.float32)
+        scores[wanted[self.pairs.molecule]] = np.concatenate(
+            [log_odds(some, network) for some in self.features(wanted)]
+        )
+        self._weigh(scores)
 
     def likeliest(self) -> tuple[np.ndarray, np.ndarray]:
         """By molecule of the scene: its likeliest cell or -1, and the probability that it came from there."""

@@ -40,7 +40,7 @@ def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: f
     rows = assignment.scene.rows
     weights = assignment.scene.weight * (view.core & ~fixed)[rows]
     for name in PASSES:
-        assignment.rescore(fitted(name))
+        assignment.rescore(fitted(name), view.core[rows] if name == PASSES[-1] else True)
         cells, chances = assignment.likeliest()
         cells[chances < np.float64(min_probability)] = -1
         reassigned.append(weights[cells >= 0].sum(dtype=float))
