@@ -20,6 +20,7 @@ from other_tissues import other_tissue
 from reassignment_slides import (
     FITTED_BELOW,
     UNKNOWN,
+    Known,
     from_nuclei,
     from_simulation,
     pancreas_from_cells,
@@ -38,8 +39,8 @@ from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
-DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 400_000, "simulated": 600_000}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.02
+DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 600_000, "simulated": 650_000}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
 STRAY_ODDS, STRAY_DISTANCE = 5.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
@@ -63,7 +64,7 @@ def lacking(known, share, rng):
 def with_assumed_strays(known, rng):
     """Give some molecules outside whole cells to the nearest. No truth says whose they are: this is an assumption.
 
-    Their odds fall with the distance, and with the square of the gene's rarity in that cell's lineage, against the slide.
+    Their odds fall with the distance, and with the square of the gene's rarity in that cell's lineage.
     """
     rows = known.rows.copy()
     lineage = tissues.cells("pancreas")["lineage"]
@@ -129,10 +130,41 @@ def real_slides(without, rng):
     if without != "embryo1":
         for left in (300, 700, 1100):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
-            yield from (("embryo1", one) for one in variants(part, rng))
+            # Twice as it is, or the variants would outweigh it.
+            yield from (("embryo1", one) for one in (part, *variants(part, rng)))
+
+
+def unequal_cells(rng, size=260):
+    """Large and small round cells that do not touch, as discs or as clouds, with little or no background."""
+    large, small = rng.uniform(6, 32), rng.uniform(3.5, 7)
+    wanted = np.repeat([large, small], [300, rng.integers(20, 300)])
+    centres, radii, kinds = np.zeros((0, 2)), np.zeros(0), []
+    for radius in wanted * rng.lognormal(0, 0.1, len(wanted)):
+        place = rng.uniform(0, size, 2)
+        if (np.hypot(*(centres - place).T) > radii + radius).all():
+            centres, radii = np.vstack([centres, place]), np.append(radii, radius)
+            kinds.append(2 * (radius**2 > large * small) + rng.integers(2))
+    cell = np.repeat(
+        np.arange(len(radii)), rng.poisson(rng.uniform(0.6, 4) * radii**2 * rng.lognormal(0, 0.3, 4)[kinds])
+    )
+    lengths = np.sqrt(rng.random(len(cell))) if rng.random() < 0.7 else rng.rayleigh(0.35, len(cell))
+    places = centres[cell] @ [1, 1j] + radii[cell] * lengths * np.exp(2j * np.pi * rng.random(len(cell)))
+    cumulative = rng.dirichlet(np.full(50, rng.uniform(0.1, 2)), 4).cumsum(axis=1)
+    gene = (cumulative[kinds][cell] < rng.random((len(cell), 1))).sum(axis=1)
+    rows = pd.DataFrame(
+        {"x": places.real, "y": places.imag, "gene": pd.Categorical(gene.astype(str)), "true_cell": cell}
+    )
+    stray = rng.random(len(rows)) < rng.choice([0, 0.03])
+    rows.loc[stray, ["x", "y"]], rows.loc[stray, "true_cell"] = rng.uniform(0, size, (stray.sum(), 2)), -1
+    # A nucleus grows more slowly than its cell.
+    nucleus_radii = rng.uniform(1.0, 1.5) * np.sqrt(radii)
+    middles = centres + rng.normal(0, 0.1, centres.shape) * (radii - nucleus_radii)[:, None]
+    return Known(rows, shapely.buffer(shapely.points(middles), nucleus_radii, quad_segs=5), np.arange(len(radii)))
 
 
 def simulated_slides(rng, n=200):
+    for _ in range(n // 8):
+        yield "simulated", lacking(unequal_cells(rng), rng.choice([0, 0.1]), rng)
     for index in range(n):
         n_genes = int(rng.choice([30, 100, 300, 1000, 3000], p=[0.3, 0.3, 0.25, 0.1, 0.05]))
         common = {"size": 200, "n_genes": n_genes, "n_types": int(rng.choice([1, 4, 12, 20])), "rng": index}

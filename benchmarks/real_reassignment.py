@@ -115,7 +115,6 @@ def show_unseen():
 
 
 def main(unseen=False):
-    sf.settings.verbosity, sf.settings.progress = 1, False
     for name, least_gain in LEAST_GAIN.items():
         known, label = from_nuclei(name), f"{name}, from nuclei"
         sdata, rows = reassigned(name, known)
@@ -133,4 +132,5 @@ def main(unseen=False):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--unseen", action="store_true", help="also score each tissue with weights fitted without it")
+    sf.settings.verbosity, sf.settings.progress = 1, False
     main(parser.parse_args().unseen)

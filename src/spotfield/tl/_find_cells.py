@@ -34,7 +34,7 @@ def find_cells(
     nuclear_only: bool = False,
     labels_key: str | None = None,
     radius: float | None = None,
-    min_probability: float = 0.3,
+    min_probability: float = 0.4,
     ndim: Literal[2, 3] = 2,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,

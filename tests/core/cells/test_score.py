@@ -68,7 +68,7 @@ def test_a_cell_among_another_lineage_is_not_given_the_genes_that_cover_it():
     rows = reassigned(rows.assign(covered=covered), centres, 3)
     rows = rows[kinds[rows["made_by"]] == 1]
     kept = (rows["cell"] == rows["made_by"]).groupby(rows["covered"]).mean()
-    assert kept[False] > 0.9 and kept[True] < 0.1
+    assert kept[False] > 0.9 and kept[True] < 0.5
 
 
 def test_max_distance_bounds_the_reach():

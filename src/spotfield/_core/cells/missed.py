@@ -70,11 +70,14 @@ def _scored(view: View, model: SlideModel) -> Assignment:
 
 
 def _with_seeds(view: View, centres: np.ndarray, radius: float) -> View:
-    """Seeds are discs, and come after all other cells. Their number is that of the slide's last, unknown type."""
+    """Seeds are discs, and come after all other cells. Their numbers lie past any given type."""
     seed = cKDTree(centres).query(view.molecules.coords[:, :2], distance_upper_bound=radius)[1]
     segment = np.where((view.segment < 0) & (seed < len(centres)), len(view.cell) + seed, view.segment)
     cell = np.append(view.cell, 2**30 + np.arange(len(centres)))
-    return replace(view, segment=segment, cell=cell, hulls=np.vstack([view.hulls, reach_of(centres) + radius]))
+    found = np.append(view.found, np.zeros(len(centres), bool))
+    return replace(
+        view, segment=segment, cell=cell, found=found, hulls=np.vstack([view.hulls, reach_of(centres) + radius])
+    )
 
 
 def propose(view: View, model: SlideModel, *, radius: float | None, crowding: float) -> Seeds | None:

@@ -12,7 +12,7 @@ from spotfield._core.cells.network import fitted
 from spotfield._core.cells.passes import PASSES, Assignment
 from spotfield._core.cells.scene import reaches_of, set_scene
 from spotfield._core.cells.slide_model import SlideModel
-from spotfield._core.geometry.hulls import radii_of
+from spotfield._core.geometry.hulls import centres_of, radii_of, reach_of
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.tasks import keep, share, task
 
@@ -27,13 +27,17 @@ MARGIN = 5.0
 def start(view: View, model: SlideModel) -> Assignment:
     """A view's pairs, before any pass. Its cells are those of `View.whole_cells`."""
     first, hulls, holder = view.whole_cells()
+    # An extra cell's outline is a guess, so it holds nothing for sure, and its inner half stands for its segment.
+    extra = view.found[first]
+    hulls[extra] = (hulls[extra] + reach_of(centres_of(hulls[extra]))) / 2
+    holder[np.append(extra, False)[holder]] = -1
     reaches = np.full(len(hulls), model.reach) if model.same_reach else reaches_of(radii_of(hulls), model.reach)
     scene, pairs = set_scene(view.molecules, holder, hulls, reaches)
     return Assignment(scene, pairs, model.profiles, model.lineages, model.types.take(view.cell[first], mode="clip"))
 
 
 def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: float) -> Any:
-    fixed = view.segment >= 0
+    fixed = ~np.append(view.found, True)[view.segment]
     if not view.core.any() or not len(view.cell):
         return ledger.enter(view, view.segment, fixed=fixed, earlier=np.zeros(len(PASSES) - 1))
     assignment, reassigned = start(view, model), []
