@@ -1,6 +1,7 @@
 """Print the accuracy on whole real tissues, with defaults only, beside each target.
 
-    python benchmarks/real_tissue.py [de_novo] [pancreas] [guided] [lacking] [stability] [domains] [--pictures DIR]
+    python benchmarks/real_tissue.py [de_novo] [pancreas] [guided] [lacking] [stability] [domains] [reassignment]
+                                     [--pictures DIR]
 
 The data is read from SPOTFIELD_DATA. Figures are by molecule unless they say otherwise.
 """
@@ -12,6 +13,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import real_reassignment
 import shapely
 from scipy.spatial import KDTree
 from sklearn.metrics import adjusted_rand_score
@@ -160,8 +162,12 @@ def domains():
     report("pancreas, glass in a domain", f"{(under(whole('pancreas')['domains'], glass) > 0).mean():.3f}", "0.10")
 
 
+def reassignment():
+    real_reassignment.main()
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (de_novo, pancreas, guided, lacking, stability, domains)}
+    parts = {part.__name__: part for part in (de_novo, pancreas, guided, lacking, stability, domains, reassignment)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--pictures", type=Path)
