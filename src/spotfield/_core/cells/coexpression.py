@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from spotfield._core.signatures.counting import totals_by_gene
+
 _MOST_CELLS, _MOST_GENES, _MOST_DEPTH = 20_000, 1000, 50
 _RESAMPLED_CELLS = 20_000
 # A pair counts only if this many cells hold both genes after expansion.
@@ -39,7 +41,7 @@ def spurious_coexpression(
     if not len(cells):
         return nothing
     cells = np.sort(rng.permutation(cells)[:_MOST_CELLS])
-    genes = np.sort(np.argsort(-np.asarray(expanded[cells].sum(axis=0)).ravel(), kind="stable")[:_MOST_GENES])
+    genes = np.sort(np.argsort(-totals_by_gene(expanded[cells]), kind="stable")[:_MOST_GENES])
     n_draws = int(np.clip(_RESAMPLED_CELLS // len(cells), 1, 20))
 
     def by_group(counts: sparse.csr_matrix) -> np.ndarray:

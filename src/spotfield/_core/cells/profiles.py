@@ -15,7 +15,7 @@ from spotfield._core.signatures.counting import depths, without_gaps
 from spotfield._core.signatures.discovery import Evidence
 from spotfield._core.signatures.labelling import ratios_of
 from spotfield._core.signatures.units import Units
-from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
+from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid, number_by_size
 
 #: What a molecule outside the segment counts towards a cell's type: little, but a nucleus may be empty.
 DANGLING_WEIGHT = 0.25
@@ -132,5 +132,4 @@ def fit_profiles(
 def cluster_cells(profiles: Profiles, counts: sparse.csr_matrix, centres: np.ndarray) -> np.ndarray:
     """Each cell's type, numbered from the commonest; -1 for a cell with no molecule."""
     labels, filled = profiles.likeliest(counts, neighbors_of(centres)), np.diff(counts.indptr) > 0
-    ranks = np.argsort(np.argsort(-np.bincount(labels, filled), kind="stable"))
-    return np.where(filled, ranks[labels], -1)
+    return number_by_size(np.where(filled, labels, -1))

@@ -38,6 +38,11 @@ def depths(counts: sparse.csr_matrix) -> np.ndarray:
     return np.asarray(counts.sum(axis=1)).ravel()
 
 
+def totals_by_gene(counts: sparse.csr_matrix) -> np.ndarray:
+    """The molecules of each column."""
+    return np.asarray(counts.sum(axis=0)).ravel()
+
+
 def one_hot(labels: np.ndarray, n: int | None = None) -> sparse.csr_matrix:
     """Rows by labels."""
     shape = len(labels), n or labels.max() + 1

@@ -12,7 +12,7 @@ from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.signatures import candidates
 from spotfield._core.signatures.admixture import fit_admixture
 from spotfield._core.signatures.branches import level
-from spotfield._core.signatures.counting import depths, one_hot, scaled
+from spotfield._core.signatures.counting import depths, one_hot, scaled, totals_by_gene
 from spotfield._core.signatures.efficiencies import fit_efficiencies
 from spotfield._core.signatures.evidence import Signatures
 from spotfield._core.signatures.labelling import ratios_of, relabel
@@ -96,12 +96,12 @@ class Evidence:
 
     def scatter(self) -> float:
         """How far a unit lies from its state, beyond counting noise."""
-        overall = frequencies(np.asarray(self.counts.sum(axis=0)).ravel() + 0.5)
+        overall = frequencies(totals_by_gene(self.counts) + 0.5)
         return measure_scatter(self.weights, overall, depths(self.counts).mean())
 
     def weigh_by_abundance(self) -> None:
         """Change to the weights that suit a reference's types."""
-        weights = weights_by_abundance(self.weights, np.asarray(self.units.counts.sum(axis=0)).ravel())
+        weights = weights_by_abundance(self.weights, totals_by_gene(self.units.counts))
         self.counts, self.weights = self.counts @ sparse.diags(weights / self.weights), weights
 
     def pruned(self, labels: np.ndarray, rounds: int = _ROUNDS) -> np.ndarray:
@@ -110,7 +110,7 @@ class Evidence:
 
     def sample_ratios(self, ratios: np.ndarray) -> np.ndarray:
         """Samples by states by genes, such that each state's frequencies sum to one under the sample's efficiencies."""
-        overall = frequencies(np.asarray(self.counts.sum(axis=0)).ravel() * self.efficiencies + 0.5)
+        overall = frequencies(totals_by_gene(self.counts) * self.efficiencies + 0.5)
         return (ratios / (overall @ ratios.T)[:, :, None]).astype(np.float32)
 
     def states(self, labels: np.ndarray) -> States:
@@ -152,7 +152,7 @@ def states_of_groups(counts: sparse.csr_matrix, labels: np.ndarray, weights: np.
     """Groups of rows, found some other way, as the states of one sample. Rows labelled -1 are in none."""
     rows = np.flatnonzero(labels >= 0)
     weights = gene_weights(counts[rows], labels[rows]) if weights is None else weights
-    pooled, totals = label_sums(counts, labels), np.asarray(counts.sum(axis=0)).ravel()
+    pooled, totals = label_sums(counts, labels), totals_by_gene(counts)
     ratios, profiles = ratios_of(pooled * weights, frequencies(totals * weights + 0.5)), frequencies(pooled)
     weights = weights / (frequencies(totals) @ weights)
     ratios, weights, profiles = (one.astype(np.float32) for one in (ratios[None], weights[None], profiles))

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.counting import without_gaps
+from spotfield._core.signatures.counting import totals_by_gene, without_gaps
 from spotfield._core.signatures.discovery import Evidence, States, find_states
 from spotfield._core.signatures.evidence import log_ratios
 from spotfield._core.signatures.labelling import ratios_of
@@ -36,7 +36,7 @@ class Guided(NamedTuple):
 
     states: States
     types: np.ndarray  # by state; those past the reference's are unknown
-    fit: np.ndarray  # by type: `marker_fit` of its cells, or for an unknown type of the nearest; NaN with no cells
+    fit: np.ndarray  # by type: the lesser of `marker_fit` and purity, or NaN with no cells; if unknown, the nearest's
     efficiencies: np.ndarray  # by gene of the reference
 
 
@@ -60,7 +60,7 @@ def guide(units: Units, means: np.ndarray, positions: np.ndarray, seed: int) -> 
         counts = evidence.counts
         found = evidence.states(labels)
         fits = marker_fit(found.profiles, found.sizes, means, positions).max(axis=1)
-        overall, by_state = frequencies(np.asarray(counts.sum(axis=0)).ravel() + 0.5), label_sums(counts, labels)
+        overall, by_state = frequencies(totals_by_gene(counts) + 0.5), label_sums(counts, labels)
         fits_a_type = fits >= least_fit(fits, found.sizes)
         # Only states that surely have a type set the efficiencies, which could otherwise explain a doubtful one away.
         sure = fits_a_type & (fits >= _SURE * fits.max())

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.runtime.arrays import frequencies
-from spotfield._core.signatures.counting import depths, without_gaps
+from spotfield._core.signatures.counting import depths, totals_by_gene, without_gaps
 from spotfield._core.signatures.labelling import likeliest
 from spotfield._core.signatures.pruning import LEAST_CELLS, LEAST_DRIFTS, nearest_mixture
 from spotfield._core.vectors.groups import label_sums
@@ -62,7 +62,7 @@ def add_rare_states(
             )
         if len(members) >= _LEAST_UNITS and (1 / (1 + depths(touching[members][:, members]))).sum() >= LEAST_CELLS:
             own, known = (
-                frequencies(np.asarray(counts[members].sum(axis=0)).ravel()),
+                frequencies(totals_by_gene(counts[members])),
                 frequencies(label_sums(counts, result)),
             )
             mixture, precision = nearest_mixture(own, known, 0.1 * overall + 1 / totals[members].sum())

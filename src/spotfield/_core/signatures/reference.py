@@ -5,7 +5,7 @@ from scipy import sparse
 
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.counting import depths
+from spotfield._core.signatures.counting import depths, totals_by_gene
 from spotfield._core.signatures.evidence import log_ratios
 
 # In a pancreas, types that a reference lacked had a `marker_fit` of at most 0.1. In parts of an embryo, some that it
@@ -108,7 +108,7 @@ def corrected_for(means: np.ndarray, counts: sparse.csr_matrix) -> tuple[np.ndar
     Means that may be of logarithms are read both ways, and the cells decide.
     """
     sample = counts[:: counts.shape[0] // _MOST_CELLS + 1]
-    overall = frequencies(np.asarray(sample.sum(axis=0)).ravel() + 0.5).astype(np.float32)
+    overall = frequencies(totals_by_gene(sample) + 0.5).astype(np.float32)
     readings = [means, np.expm1(means)] if _LOGARITHMS[0] < means.max() < _LOGARITHMS[1] else [means]
     with serial_blas():
         _, profiles, efficiencies = max((_fit(one, sample, overall) for one in readings), key=lambda fitted: fitted[0])
