@@ -81,7 +81,8 @@ def curate_clusters(
     with clusters.curating():
         obs = clusters.table.obs
         if afresh:
-            obs.drop(columns=RESCUED, errors="ignore", inplace=True)
+            if RESCUED in obs:
+                del obs[RESCUED]
             obs["outlier"] |= obs.pop(RESCUED_OUTLIER) if RESCUED_OUTLIER in obs else False
             choose_level(clusters, n_types)
         before, found = clusters.groups(), clusters.groups("cluster")
