@@ -2,9 +2,11 @@ from ._clusters import markers as markers
 from ._clusters import reference_correlations as reference_correlations
 from ._composition import domain_composition as domain_composition
 from ._composition import type_neighborhoods as type_neighborhoods
+from ._contamination import contamination as contamination
 from ._diagnostics import diagnostics as diagnostics
 from ._diagnostics import diagnostics_pdf as diagnostics_pdf
 from ._embedding import embedding as embedding
+from ._explore import explore as explore
 from ._field import density as density
 from ._field import maxima as maxima
 from ._field import thresholds as thresholds
@@ -13,5 +15,6 @@ from ._maps import domains as domains
 from ._reassignment import assignments as assignments
 from ._reassignment import markers_before_after as markers_before_after
 from ._reassignment import recovery as recovery
+from ._samples import proportions as proportions
 from ._surfaces import rotating_view as rotating_view
 from ._tree import type_tree as type_tree
