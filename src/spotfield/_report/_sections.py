@@ -19,7 +19,12 @@ _HOW_TO_ZOOM = "Scroll to zoom and drag to move. Point at a place to name it; cl
 
 
 def write_report(
-    sdata: SpatialData, folder: Path, title: str, options: dict[str, Any], warnings: Sequence[str]
+    sdata: SpatialData,
+    folder: Any,
+    title: str,
+    options: dict[str, Any],
+    warnings: Sequence[str],
+    path: Path | None = None,
 ) -> None:
     logging.getLogger("spotfield").info("Drawing the pictures and the report")
     n_types = int((sdata["cell_types_table"].obs["n_pixels"] > 0).sum())
@@ -51,7 +56,7 @@ def write_report(
     counts |= {"cell": sdata["sparcle_table"].n_obs} if "sparcle_table" in sdata else {}
     found = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
     summary = f"{found}. Made by spotfield {version('spotfield')}."
-    write_page(folder / "report.html", title, summary, warnings, sections)
+    write_page(path or folder / "report.html", title, summary, warnings, sections)
 
 
 def _is_de_novo(sdata: SpatialData) -> bool:
@@ -63,12 +68,12 @@ def _input(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     summary = sf.get.input_summary(sdata, points_key=density["points"])
     yield Table.of_pairs(summary.to_dict())
     yield "Control probes, poor reads and incomplete rows are left out. This is the density of the rest:"
-    yield Picture.of(sf.pl.density(sdata), "Density of molecules", folder / "density.png")
+    yield Picture.of(sf.pl.density(sdata), "Density of molecules", folder and folder / "density.png")
 
 
 def _map(sdata: SpatialData, key: str, column: str, folder: Path) -> Iterator[Any]:
     draw, table = partial(getattr(sf.pl, key), sdata), sdata[f"{key}_table"]
-    Picture.of(draw(), key, folder / f"{key}.png")
+    Picture.of(draw(), key, folder and folder / f"{key}.png")
     colors = dict(zip(table.obs[column].cat.categories, table.uns[f"{column}_colors"], strict=True))
     largest_first = table.obs.sort_values("n_pixels" if key == "cell_types" else "area", ascending=False)[column]
     colors = {name: colors[name] for name in largest_first}
@@ -95,7 +100,7 @@ def _markers(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     shares = (100 * obs["n_pixels"] / obs["n_pixels"].sum()).round(2)
     table = pd.DataFrame({"Cell type": names, "% of the labelled area": shares, "Best markers": names.map(listed)})
     yield Table.of(table.sort_values("% of the labelled area", ascending=False))
-    yield Picture.of(sf.pl.markers(sdata, labels_key=labels_key), "Marker heatmap", folder / "markers.png")
+    yield Picture.of(sf.pl.markers(sdata, labels_key=labels_key), "Marker heatmap", folder and folder / "markers.png")
 
 
 def _diagnostics(sdata: SpatialData, _: Path) -> Iterator[Any]:
@@ -110,12 +115,16 @@ def _diagnostics(sdata: SpatialData, _: Path) -> Iterator[Any]:
 def _domains(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     yield "A domain is a part of the tissue with its own mix of cell types."
     yield from _map(sdata, "domains", "domain", folder)
-    yield Picture.of(sf.pl.domain_composition(sdata), "Cell types in each domain", folder / "domain_composition.png")
+    yield Picture.of(
+        sf.pl.domain_composition(sdata), "Cell types in each domain", folder and folder / "domain_composition.png"
+    )
 
 
 def _neighborhoods(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     yield "How much more, or less, of each type lies within 50 µm of each other type than if they mixed at random."
-    yield Picture.of(sf.pl.type_neighborhoods(sdata), "Neighbourhood enrichment", folder / "neighborhoods.png")
+    yield Picture.of(
+        sf.pl.type_neighborhoods(sdata), "Neighbourhood enrichment", folder and folder / "neighborhoods.png"
+    )
 
 
 def _reassignment(sdata: SpatialData, folder: Path) -> Iterator[Any]:
@@ -139,8 +148,8 @@ def _reassignment(sdata: SpatialData, folder: Path) -> Iterator[Any]:
     x, y = centres[np.nanargmin(np.hypot(*(centres - np.nanmedian(centres, axis=0)).T))]
     yield "A close-up from the middle of the tissue:"
     close_up = sf.pl.assignments(sdata, zoom=(x - 50, y - 40, x + 50, y + 40))
-    yield Picture.of(close_up, "Molecules joined to their cells", folder / "reassignment.png")
-    yield Picture.of(sf.pl.recovery(sdata), "Share of molecules in a cell", folder / "recovery.png")
+    yield Picture.of(close_up, "Molecules joined to their cells", folder and folder / "reassignment.png")
+    yield Picture.of(sf.pl.recovery(sdata), "Share of molecules in a cell", folder and folder / "recovery.png")
 
 
 def _parameters(sdata: SpatialData, _: Path, options: dict[str, Any]) -> Iterator[Any]:
