@@ -1,7 +1,11 @@
 import json
+import signal
+import tracemalloc
 
 import anndata
+import dask.array as da
 import geopandas as gpd
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,7 +36,7 @@ def sdata():
     cells = gpd.GeoDataFrame(geometry=[shapely.box(i, 0, i + 1, 2) for i in range(5)])
     groups = pd.Categorical([*NAMES, None, NAMES[1]], NAMES)
     return sd.SpatialData(
-        labels={"domains": Labels2DModel.parse(pixels, dims=("y", "x"), transformations=placed())},
+        labels={"domains": Labels2DModel.parse(pixels, dims=("y", "x"), chunks=5, transformations=placed())},
         shapes={"cells": ShapesModel.parse(cells, transformations=placed())},
         tables={
             "domains_table": table(
@@ -53,7 +57,9 @@ def features(path):
     return [shapely.geometry.shape(one["geometry"]) for one in found], [one["properties"] for one in found]
 
 
-def test_domain_outlines_hold_exactly_their_pixels(sdata, tmp_path):
+@pytest.mark.parametrize("square", [3, 512])
+def test_domain_outlines_hold_exactly_their_pixels(sdata, tmp_path, monkeypatch, square):
+    monkeypatch.setattr("spotfield.io._geojson._SQUARE", square)
     sf.io.export_geojson(sdata, tmp_path / "d.geojson", coordinate_system="image")
     regions, properties = features(tmp_path / "d.geojson")
     pixels = sdata["domains"].to_numpy()
@@ -94,3 +100,45 @@ def test_h5ad_is_the_table(sdata, tmp_path):
     np.testing.assert_array_equal(written.X, np.eye(5, 2))
     pd.testing.assert_frame_equal(written.obs, before)
     pd.testing.assert_frame_equal(sdata["sparcle_table"].obs, before)
+    with h5py.File(tmp_path / "t.h5ad") as file:  # as the recipe for Seurat reads it
+        assert list(file["obs/_index"].asstr()) == list(before.index)
+
+
+def test_a_full_disk_is_one_error(sdata, tmp_path, capfd):
+    resource = pytest.importorskip("resource")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"[/\\]t\.h5ad"):
+            sf.io.export_h5ad(sdata, tmp_path / "t.h5ad")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert capfd.readouterr().err == ""
+    assert not list(tmp_path.iterdir())
+
+
+def test_invalid_outlines_are_mended_in_their_only_system(tmp_path):
+    bow_tie, flat = shapely.Polygon([(0, 0), (2, 2), (2, 0), (0, 2)]), shapely.Polygon([(0, 0), (1, 1), (2, 2)])
+    sliver = shapely.box(0, 0, 1, 1e-8)  # flat once it is rounded
+    cells = gpd.GeoDataFrame(geometry=[flat, bow_tie, sliver, shapely.box(5, 5, 6, 6)])
+    sdata = sd.SpatialData(shapes={"cells": ShapesModel.parse(cells, transformations={"slide": Identity()})})
+    sf.io.export_geojson(sdata, tmp_path / "c.geojson", key="cells")
+    outlines, properties = features(tmp_path / "c.geojson")
+    assert shapely.is_valid(outlines).all()
+    assert {one["name"]: outline.area for one, outline in zip(properties, outlines, strict=True)} == {"1": 2, "3": 1}
+
+
+def test_empty_area_takes_no_memory(sdata, tmp_path):
+    pixels = da.zeros((20_000, 2000), dtype=np.uint8, chunks=(500, 2000))
+    pixels[:100, 1500:1600] = 1
+    sparse = sd.SpatialData.init_from_elements(
+        {"domains": Labels2DModel.parse(pixels, dims=("y", "x")), "domains_table": sdata["domains_table"]}
+    )
+    sf.io.export_geojson(sdata, tmp_path / "d.geojson")  # for the imports
+    tracemalloc.start()
+    sf.io.export_geojson(sparse, tmp_path / "d.geojson")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert features(tmp_path / "d.geojson")[0][0].bounds == (1500, 0, 1600, 100)
+    assert peak < 0.5 * pixels.size

@@ -1,7 +1,7 @@
 from ._cells import read_cells as read_cells
 from ._export import export_cell_groups as export_cell_groups
-from ._export import export_geojson as export_geojson
 from ._export import export_h5ad as export_h5ad
+from ._geojson import export_geojson as export_geojson
 from ._mesh import export_ply as export_ply
 from ._ranger import export_xenium_ranger as export_xenium_ranger
 from ._read import read_transcripts as read_transcripts

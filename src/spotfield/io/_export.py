@@ -1,6 +1,6 @@
-"""Results in the files that other tools read."""
+"""Tables in the files that other tools read."""
 
-import json
+import io
 import os
 import uuid
 from collections.abc import Iterator
@@ -9,27 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import anndata
-import numpy as np
 import pandas as pd
-import shapely
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
-from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
 from spotfield._elements.points.batches import as_text
-from spotfield._elements.store.frame import matrices
 from spotfield._elements.store.freshness import check_fresh
 from spotfield._elements.store.keys import resolve
 from spotfield._elements.store.lookup import column_records, lookup
-from spotfield._elements.store.rasters import computed
 from spotfield._settings import logger
 
-_CELL_TABLES = ("sparcle_table", "counts_table", "found_cells_table")
-_GROUP_COLUMNS = ("cell_type", "cluster")
+_CELL_TABLES = ("decontaminated_table", "sparcle_table", "counts_table", "found_cells_table")
+GROUP_COLUMNS = ("cell_type", "cluster")
+#: The file of `export_xenium_ranger` that says which cell each of Ranger's inputs is.
+RANGER_NAMES = "cell_ids.csv"
 
 
 def export_h5ad(sdata: SpatialData, path: str | os.PathLike[str], *, table_key: str | None = None) -> None:
-    """Write a table as an h5ad file, for scanpy or for conversion to Seurat.
+    """Write a table as an h5ad file, for scanpy or Seurat.
 
     Parameters
     ----------
@@ -38,7 +35,8 @@ def export_h5ad(sdata: SpatialData, path: str | os.PathLike[str], *, table_key: 
     path
         The file.
     table_key
-        The table. By default the first of ``sparcle_table``, ``counts_table`` and ``found_cells_table`` that exists.
+        The table. By default the first of ``decontaminated_table``, ``sparcle_table``, ``counts_table`` and
+        ``found_cells_table`` that exists.
 
     Returns
     -------
@@ -49,69 +47,38 @@ def export_h5ad(sdata: SpatialData, path: str | os.PathLike[str], *, table_key: 
     >>> sf.io.export_h5ad(sdata, "cells.h5ad")
     >>> sf.io.export_h5ad(sdata, "maxima.h5ad", table_key="maxima_table")
     """
+    import h5py
+
     table = _table(sdata, table_key)
-    with _replacing(path) as file, anndata.settings.override(allow_write_nullable_strings=True):
-        table.write_h5ad(file, convert_strings_to_categoricals=False)
+    # In memory first, since HDF5 answers a full disk with a traceback for every open part of the file.
+    content = io.BytesIO()
+    with h5py.File(content, "w") as root, anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.io.write_elem(root, "/", table)
+        anndata.io.write_elem(root, "obs", _with_plain_text(table.obs))
+        anndata.io.write_elem(root, "var", _with_plain_text(table.var))
+    with _replacing(path) as file:
+        file.write_bytes(content.getvalue())
 
 
-def export_geojson(
-    sdata: SpatialData,
-    path: str | os.PathLike[str],
-    *,
-    key: str = "domains",
-    coordinate_system: str = "global",
-    plane: int | None = None,
-) -> None:
-    """Write domains, cell-type regions or cell outlines as GeoJSON, which QuPath imports.
-
-    Parameters
-    ----------
-    sdata
-        The object.
-    path
-        The file.
-    key
-        A map such as ``domains`` or ``cell_types``, which gives an annotation for each class; or shapes such as
-        ``sparcle_cells``, which give a detection for each cell, named by its id and classified by its type or cluster.
-    coordinate_system
-        The system to write in. QuPath expects the pixels of its image, which is what ``"global"`` is after
-        spatialdata-io's readers.
-    plane
-        Index of the z plane of a 3D map. By default the middle one.
-
-    Returns
-    -------
-    Nothing; the object is not changed.
-
-    Examples
-    --------
-    >>> sf.io.export_geojson(sdata, "domains.geojson")
-    >>> sf.io.export_geojson(sdata, "cells.geojson", key="sparcle_cells")
-    """
-    resolve(key, [*sdata.labels, *sdata.shapes], [], "key")
-    systems = matrices(sdata[key])
-    if coordinate_system not in systems:
-        raise ValueError(
-            f"{key!r} is not in the coordinate system {coordinate_system!r} but in {listed(list(systems))}."
-        )
-    (a, b, _, x0), (c, d, _, y0) = systems[coordinate_system][:2]
-    features = _map_features(sdata, key, plane) if key in sdata.labels else _shape_features(sdata, key)
-    with _replacing(path) as file, file.open("w", encoding="utf-8") as stream:
-        stream.write('{"type": "FeatureCollection", "features": [')
-        for i, (geometry, properties) in enumerate(features):
-            placed = shapely.transform(geometry, lambda xy: (xy @ [[a, c], [b, d]] + [x0, y0]).round(6))
-            stream.write(f'{"," if i else ""}\n{{"type": "Feature", "geometry": {shapely.to_geojson(placed)}, ')
-            stream.write(f'"properties": {json.dumps(properties)}}}')
-        stream.write("\n]}\n")
+def _with_plain_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """Under pandas 3 all text would get a mask of missing values, which older readers do not expect."""
+    whole = [name for name, column in frame.items() if column.dtype == "str" and column.notna().all()]
+    return frame.astype(dict.fromkeys(whole, object)).set_axis(frame.index.astype(object))
 
 
 def export_cell_groups(
-    sdata: SpatialData, path: str | os.PathLike[str], *, table_key: str | None = None, column: str | None = None
+    sdata: SpatialData,
+    path: str | os.PathLike[str],
+    *,
+    table_key: str | None = None,
+    column: str | None = None,
+    ranger_folder: str | os.PathLike[str] | None = None,
+    cell_id_map: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write the cell-groups CSV that Xenium Explorer imports: ``cell_id`` and ``group``.
 
-    Cells without a group are left out, as are cells that spotfield found, which the vendor's data lack. A name that a
-    spreadsheet would run as a formula gets an apostrophe in front.
+    Cells without a group are left out, as are those that the bundle lacks: in the vendor's own, the cells that
+    spotfield found. A name that a spreadsheet would run as a formula gets an apostrophe in front.
 
     Parameters
     ----------
@@ -123,6 +90,9 @@ def export_cell_groups(
         A table of cells; the default is as in :func:`export_h5ad`. The ids are its column ``cell_id``, else its index.
     column
         The ``obs`` column of groups. By default ``cell_type``, else ``cluster``.
+    ranger_folder, cell_id_map
+        For a bundle that Xenium Ranger made from :func:`export_xenium_ranger`, whose cells have new ids: the folder
+        of that export, and the bundle's ``cell_id_map.csv`` or ``cell_id_map.csv.gz``.
 
     Returns
     -------
@@ -132,22 +102,47 @@ def export_cell_groups(
     --------
     >>> sf.tl.label_cells(sdata, table_key="sparcle_table")
     >>> sf.io.export_cell_groups(sdata, "groups.csv")
+    >>> sf.io.export_cell_groups(sdata, "groups.csv", ranger_folder="ranger", cell_id_map="outs/cell_id_map.csv.gz")
     """
+    if (ranger_folder is None) != (cell_id_map is None):
+        raise ValueError("Ranger's new ids need both `ranger_folder` and `cell_id_map`.")
     obs = _table(sdata, table_key).obs
-    chosen = next((name for name in ([column] if column else _GROUP_COLUMNS) if name in obs), None)
+    chosen = next((name for name in ([column] if column else GROUP_COLUMNS) if name in obs), None)
     if chosen is None:
         raise ValueError(
             f"The table has no column {column or 'cell_type'!r}. Run `tl.label_cells` on it, or choose `column` from "
             f"{listed(list(obs.columns))}."
         )
-    obs = obs[obs[chosen].notna() & ~obs.get("found", pd.Series(False, obs.index)).astype(bool)]
-    ids = obs.get("cell_id", obs.index)
-    groups = pd.DataFrame({"cell_id": map(_inert, ids), "group": map(_inert, obs[chosen])})
+    ids = pd.Series(map(inert, obs.get("cell_id", obs.index)), obs.index)
+    if ranger_folder is not None and cell_id_map is not None:
+        ids = ids.map(_new_ids(Path(ranger_folder).expanduser(), Path(cell_id_map).expanduser()))
+        if ids.isna().all():
+            raise ValueError(f"{ranger_folder} has none of the table's cells. Name the table that it was made from.")
+    elif "found" in obs:
+        ids = ids.mask(obs["found"].astype(bool))
+    kept = ids.notna() & obs[chosen].notna()
+    groups = pd.DataFrame({"cell_id": ids[kept].tolist(), "group": map(inert, obs[chosen][kept])})
     with _replacing(path) as file:
         groups.to_csv(file, index=False)
 
 
-def _inert(value: Any) -> str:
+def _new_ids(ranger_folder: Path, cell_id_map: Path) -> pd.Series:
+    """By our id, the one that Ranger gave the cell."""
+    if not (ranger_folder / RANGER_NAMES).is_file():
+        raise FileNotFoundError(f"{ranger_folder} has no {RANGER_NAMES}. Name the folder of `io.export_xenium_ranger`.")
+    ours = pd.read_csv(ranger_folder / RANGER_NAMES, index_col="cell", dtype=str, keep_default_na=False)["cell_id"]
+    theirs = pd.read_csv(cell_id_map, dtype=str)
+    imported = "cell-" + theirs.iloc[:, 0].str.removeprefix("cell-")
+    if theirs.shape[1] < 2 or not imported.is_unique or not imported.isin(ours.index).all():
+        raise ValueError(
+            f"{cell_id_map} does not list the cells of {ranger_folder}. Name the cell_id_map.csv that Ranger wrote "
+            "when it imported that folder."
+        )
+    return pd.Series(map(inert, theirs.iloc[:, 1]), ours[imported].tolist())
+
+
+def inert(value: Any) -> str:
+    """A value as text that a spreadsheet does not run."""
     text = as_text(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -173,65 +168,10 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # The hidden name would mean nothing.
     finally:
         partial.unlink(missing_ok=True)
     logger.info(f"Wrote {path}")
-
-
-def _classification(name: str, color: str) -> dict[str, Any]:
-    from matplotlib.colors import to_rgb
-
-    return {"classification": {"name": name, "color": [round(255 * part) for part in to_rgb(color)]}}
-
-
-def _map_features(sdata: SpatialData, key: str, plane: int | None) -> Iterator[tuple[shapely.Geometry, dict]]:
-    import contourpy
-    from scipy.ndimage import find_objects
-
-    table = sdata.tables.get(f"{key}_table") if (result := lookup(sdata, key)) is None else result.table
-    is_domains = table is not None and "domain" in table.obs and "cell_type" not in table.obs
-    classes = read_class_map(sdata, key, "domain" if is_domains else "cell_type")
-    pixels = classes.array.data
-    if pixels.ndim == 3:
-        if plane is not None and not 0 <= plane < len(pixels):
-            raise ValueError(f"`plane` must be from 0 to {len(pixels) - 1}, not {plane}.")
-        pixels = pixels[len(pixels) // 2 if plane is None else plane]
-    pixels = computed(pixels)
-    for label, box in enumerate(find_objects(pixels), 1):
-        if box is None or label not in classes.names:
-            continue
-        # The contour runs midway between pixel centres, so neighbouring classes share their border.
-        y, x = (np.arange(side.start - 1, side.stop + 1) + 0.5 for side in box)
-        contours = contourpy.contour_generator(x, y, np.pad(pixels[box] == label, 1), fill_type="OuterOffset")
-        rings = (np.split(points, offsets[1:-1]) for points, offsets in zip(*contours.filled(0.5, 2), strict=True))
-        region = shapely.MultiPolygon([(outer, holes) for outer, *holes in rings]).simplify(0)
-        name = classes.names[label]
-        yield region, {"objectType": "annotation", "name": name, **_classification(name, classes.colors[name])}
-
-
-def _shape_features(sdata: SpatialData, key: str) -> Iterator[tuple[shapely.Geometry, dict]]:
-    shapes = sdata.shapes[key]
-    outlines = shapes.geometry.buffer(shapes["radius"]) if (shapes.geom_type == "Point").all() else shapes.geometry
-    if (result := lookup(sdata, key)) is not None:
-        check_fresh(sdata, result)
-    names, classes = _cell_notes(sdata, key)
-    for index, outline in outlines.items():
-        if outline is not None and not outline.is_empty:
-            name = names.get(index, as_text(index))
-            yield shapely.force_2d(outline), {"objectType": "detection", "name": name, **classes.get(index, {})}
-
-
-def _cell_notes(sdata: SpatialData, key: str) -> tuple[dict[Any, str], dict[Any, dict]]:
-    """By the index of the shapes, each cell's id and class in the first table that has classes for them."""
-    for table in sdata.tables.values():
-        link = table.uns.get("spatialdata_attrs", {})
-        column = next((name for name in _GROUP_COLUMNS if name in table.obs), None)
-        if column and key in np.atleast_1d(link.get("region", [])):
-            obs = table.obs[table.obs[link["region_key"]] == key]
-            groups = obs.set_index(link["instance_key"], drop=False)[column].dropna().astype(str)
-            found = list(groups.unique())
-            colors = dict(zip(found, colors_for(sdata, found), strict=True)) | stored_colors(table, column)
-            classes = {name: _classification(name, colors[name]) for name in found}
-            names = dict(zip(obs[link["instance_key"]], obs.index, strict=True)) if lookup(sdata, key) else {}
-            return names, {index: classes[name] for index, name in groups.items()}
-    return {}, {}
