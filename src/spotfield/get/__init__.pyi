@@ -4,3 +4,6 @@ from ._clusters import signatures as signatures
 from ._composition import domain_composition as domain_composition
 from ._composition import type_neighborhoods as type_neighborhoods
 from ._input import input_summary as input_summary
+from ._neighbors import cell_neighborhoods as cell_neighborhoods
+from ._proportions import proportions as proportions
+from ._pseudobulk import pseudobulk as pseudobulk

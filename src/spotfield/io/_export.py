@@ -14,12 +14,9 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.points.batches import as_text
-from spotfield._elements.store.freshness import check_fresh
-from spotfield._elements.store.keys import resolve
-from spotfield._elements.store.lookup import column_records, lookup
+from spotfield._elements.store.cell_tables import cell_table
 from spotfield._settings import logger
 
-_CELL_TABLES = ("decontaminated_table", "sparcle_table", "counts_table", "found_cells_table")
 GROUP_COLUMNS = ("cell_type", "cluster")
 #: The file of `export_xenium_ranger` that says which cell each of Ranger's inputs is.
 RANGER_NAMES = "cell_ids.csv"
@@ -49,7 +46,7 @@ def export_h5ad(sdata: SpatialData, path: str | os.PathLike[str], *, table_key: 
     """
     import h5py
 
-    table = _table(sdata, table_key)
+    table = cell_table(sdata, table_key)
     # In memory first, since HDF5 answers a full disk with a traceback for every open part of the file.
     content = io.BytesIO()
     with h5py.File(content, "w") as root, anndata.settings.override(allow_write_nullable_strings=True):
@@ -106,7 +103,7 @@ def export_cell_groups(
     """
     if (ranger_folder is None) != (cell_id_map is None):
         raise ValueError("Ranger's new ids need both `ranger_folder` and `cell_id_map`.")
-    obs = _table(sdata, table_key).obs
+    obs = cell_table(sdata, table_key).obs
     chosen = next((name for name in ([column] if column else GROUP_COLUMNS) if name in obs), None)
     if chosen is None:
         raise ValueError(
@@ -145,16 +142,6 @@ def inert(value: Any) -> str:
     """A value as text that a spreadsheet does not run."""
     text = as_text(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def _table(sdata: SpatialData, table_key: str | None) -> anndata.AnnData:
-    usual = [name for name in _CELL_TABLES if name in sdata.tables][:1]
-    (key,) = resolve(table_key, list(sdata.tables), usual or list(sdata.tables), "table_key")
-    table = sdata.tables[key]
-    labelled = {one.fingerprint: one for column, one in column_records(table).items() if column in table.obs}
-    for record in filter(None, [lookup(sdata, key), *labelled.values()]):
-        check_fresh(sdata, record)
-    return table
 
 
 @contextmanager

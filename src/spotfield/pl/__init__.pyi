@@ -1,5 +1,6 @@
 from ._clusters import markers as markers
 from ._clusters import reference_correlations as reference_correlations
+from ._composition import cell_neighborhoods as cell_neighborhoods
 from ._composition import domain_composition as domain_composition
 from ._composition import type_neighborhoods as type_neighborhoods
 from ._contamination import contamination as contamination
