@@ -49,6 +49,10 @@ def microns(sdata):
         CLEAN.replace("x,y,gene", '"X (µm)","Y (µm)","Gene Name"'),
         CLEAN.replace("gene", "target"),
         "\ufeff" + CLEAN,
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("x,y", "x (µm),y (µm)").encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("Sst", "b'Sst'"),
         "Run 7,,\nExported,2024,\n,,\n" + CLEAN,
         "# made by a script\n" + CLEAN,
         '"x" "y" "gene"\n"1" 1.5 20.25 "Sst"\n"2" 300.5 4.75 "NA"\n"3" 50.5 600.5 "Vip"\n',
@@ -68,19 +72,21 @@ def test_ways_of_saving_a_table_give_one_result(tmp_path, text):
         ("x,y,gene\n1.5,2.5,\n", "has no values"),
         ("x,x,y,gene\n1.5,2,2.5,a\n", "more than one column"),
         ("1.5,2.5,a\n2.5,3.5,b\n", "no header"),
-        ("x;y;gene\n1,5;2,5;a\n", "'1,5'.*decimal point"),
+        ("x;y;gene\n1,234;2,500;a\n", "'1,234'.*two ways"),
+        ("x;y;gene\n1,5;2.5;a\n", "'1,5'.*decimal point"),
         (CLEAN + "#REF!x,1,a\n", "row 4 has '#REF!x'"),
         (CLEAN + "12.5,3", "Expected 3 columns"),
-        (CLEAN.encode("utf-16"), "UTF-8"),
+        (b"PK\x03\x04\x14\x00\x06\x00" + CLEAN.encode(), "not a table of text"),
         (b"PAR1 and no more", "cut short"),
-        ("x,y,gene\n1,2,a\n30,40,b\n", "whole numbers.*microns_per_unit"),
+        ("x,y,gene\n" + "1,2,a\n30,40,b\n" * 100, "whole numbers.*microns_per_unit"),
         ("x_px,y_px,gene\n1.5,2,a\n30,40,b\n", "pixels"),
         ("x,y,gene\n" + "".join(f"{i / 500},{i % 7 / 9},a\n" for i in range(500)), "cannot be µm"),
         ("x,y,gene\n" + "".join(f"{i * 2000.5},{i % 7 * 1e5},a\n" for i in range(500)), "cannot be µm"),
         ("fov,x_global_px,y_global_px,z,target\n1,1.5,2.5,0,a\n", "CosMx.*0.12028"),
         ("geneID\tx\ty\tMIDCount\na\t1\t2\t3\n", "Stereo-seq.*0.5"),
+        ("100\t200\t16\tSst\n1\t2\t3\tVip\n", "without a header.*0.138"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_bad_or_ambiguous_files_name_the_cause(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause):
@@ -190,7 +196,7 @@ def test_public_files_agree_with_pandas(data_dir, name, scale, x, gene):
     path = data_dir / name
     expected = pd.read_parquet(path) if "parquet" in name else pd.read_csv(path, sep="\t" if "gem" in name else ",")
     found = rows(path, microns_per_unit=scale)
-    assert found.shape == expected.shape
+    assert found.drop(columns="index", errors="ignore").shape == expected.shape
     np.testing.assert_allclose(found["x"], expected[x] * (scale or 1))
     assert found["gene"].tolist() == expected[gene].tolist()
 

@@ -32,7 +32,7 @@ def with_known_types(points: dd.DataFrame) -> dd.DataFrame:
             types[name] = _merged(types.get(name, kind), kind)
     parts = [task(_with_types, part, types=types) for part in partitions(points)]
     with dask.config.set({"dataframe.convert-string": False}):
-        known = dd.from_delayed(parts, meta=_with_types(points._meta, types), verify_meta=False)
+        known = dd.from_delayed(parts, meta=_with_types(dd.utils.make_meta(points), types), verify_meta=False)
     known.attrs.update(points.attrs)
     return known
 

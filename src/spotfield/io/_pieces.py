@@ -7,15 +7,18 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from natsort import natsorted
 
 from spotfield._core.runtime.spool import TemporaryFolder
 from spotfield._core.runtime.tasks import progress_bar
 from spotfield._elements.store.backing import file_state
-from spotfield.io._text import TextTable, narrowest, to_numbers
+from spotfield.io._files import check_unchanged, entries, read_as
+from spotfield.io._text import TextTable
+from spotfield.io._values import narrowest, to_numbers
 
 PIECE_ROWS = 2_000_000
-_SAVED_INDEX = ("__null_dask_index__", "__index_level_0__")
+_ROW_NUMBERS = "__null_dask_index__"
+#: The column in which pandas keeps an index that has no name.
+SAVED_INDEX = "__index_level_0__"
 
 
 @dataclass(frozen=True)
@@ -36,40 +39,40 @@ class Piece:
     def read(self, columns: Sequence[str]) -> pa.Table:
         if not isinstance(self.source, str):
             return self.source.select(columns)
-        if file_state(self.source) != self.state:
-            raise ValueError(f"{self.source} has changed or is gone since it was read. Read it again.")
-        with pq.ParquetFile(self.source) as file:
-            return file.read_row_groups(self.row_groups, columns, use_threads=False)
+        check_unchanged(self.source, self.state)
+        with read_as(self.source, "parquet"), pq.ParquetFile(self.source, page_checksum_verification=True) as file:
+            table = file.read_row_groups(self.row_groups, columns, use_threads=False)
+            table.validate(full=True)
+            if len(table) != self.n_rows and columns:
+                raise EOFError(f"{len(table):,} of {self.n_rows:,} rows could be read")
+            return table
 
 
 def parquet_files(path: Path) -> list[Path]:
     """The file if it is parquet, or the parts of a parquet folder as dask and Spark write them."""
     if path.is_dir():
-        return natsorted(path.glob("*.parquet" if path.suffix.lower() == ".parquet" else "part[.-]*.parquet"))
+        return entries(path, "*.parquet" if path.suffix.lower() == ".parquet" else "part[.-]*.parquet")
     with path.open("rb") as file:
         return [path] if file.read(4) == b"PAR1" else []
 
 
 def parquet_names(file: Path) -> list[str]:
-    try:
-        return [name for name in pq.read_schema(file).names if name not in _SAVED_INDEX]
-    except (pa.ArrowInvalid, OSError) as error:
-        raise ValueError(f"{file} is cut short or damaged; copy it again. ({error})") from None
+    with read_as(file, "parquet"):
+        return [name for name in pq.read_schema(file).names if name != _ROW_NUMBERS]
 
 
 def parquet_pieces(file: Path) -> list[Piece]:
     """Pieces that read the file in place, unless its row groups are too large for that."""
     state = file_state(file)
-    with pq.ParquetFile(file) as parquet:
+    with read_as(file, "parquet"), pq.ParquetFile(file) as parquet:
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-        if any(group.num_rows > 2 * PIECE_ROWS for group in groups):
-            batches = parquet.iter_batches(PIECE_ROWS, use_threads=False)
-            return _set_aside(pa.Table.from_batches([batch]) for batch in batches)
         schema = parquet.schema_arrow
-    chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-    gaps = frozenset(
-        chunk.path_in_schema for chunk in chunks if not chunk.is_stats_set or chunk.statistics.null_count != 0
-    )
+        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+        gaps = frozenset(
+            chunk.path_in_schema for chunk in chunks if not chunk.is_stats_set or chunk.statistics.null_count != 0
+        )
+    if any(group.num_rows > 2 * PIECE_ROWS for group in groups):
+        return pieces_of(_parquet_batches(file))
     pieces, run, n_rows = [], [], 0
     for i, group in enumerate(groups):
         run.append(i)
@@ -80,8 +83,14 @@ def parquet_pieces(file: Path) -> list[Piece]:
     return pieces
 
 
+def _parquet_batches(file: Path) -> Iterator[pa.Table]:
+    with read_as(file, "parquet"), pq.ParquetFile(file) as parquet:
+        for batch in parquet.iter_batches(PIECE_ROWS, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+
 def text_pieces(table: TextTable, *, numbers: Collection[str], text: Collection[str]) -> list[Piece]:
-    """Parse the file once. What exceeds one piece waits as parquet, since every step reads it again."""
+    """Parse the file once."""
 
     def typed() -> Iterator[pa.Table]:
         first_row = 0
@@ -95,13 +104,19 @@ def text_pieces(table: TextTable, *, numbers: Collection[str], text: Collection[
             first_row += len(rows)
             yield pa.table(columns)
 
-    tables = typed()
+    return pieces_of(typed())
+
+
+def pieces_of(tables: Iterator[pa.Table]) -> list[Piece]:
+    """Of tables of `PIECE_ROWS` rows. What exceeds one piece waits as parquet, since every step reads it again."""
     first = next(tables, None)
     if first is None:
         return []
-    if len(first) < PIECE_ROWS:
+    if (second := next(tables, None)) is None:
         return [Piece(first, len(first), first.schema, _gaps(first))]
-    return _set_aside(chain([first], tables))
+    tables = chain(iter([first, second]), tables)
+    del first, second
+    return _set_aside(tables)
 
 
 def common_type(pieces: Sequence[Piece], name: str) -> pa.DataType:

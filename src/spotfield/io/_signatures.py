@@ -1,7 +1,8 @@
 """Reference files for the guided mode."""
 
 import os
-import unicodedata
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import anndata
@@ -9,11 +10,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from spotfield._core.molecules.vendors import clean_name
 from spotfield._core.runtime.checks import listed
 from spotfield._settings import logger
-from spotfield.io._text import find_table, is_number, narrowest, to_numbers, to_text
+from spotfield.io._files import existing, read_as
+from spotfield.io._pieces import parquet_files
+from spotfield.io._tables import read_parquet
+from spotfield.io._text import find_table
+from spotfield.io._values import is_number, narrowest, to_numbers, to_text
 
 _TOTALS = ("total", "totals", "grand total", "sum")
+_REMARKS = r"(?i)remark|note|comment|description"
 
 
 def read_signatures(path: str | os.PathLike[str]) -> pd.DataFrame | anndata.AnnData:
@@ -25,69 +32,86 @@ def read_signatures(path: str | os.PathLike[str]) -> pd.DataFrame | anndata.AnnD
     Parameters
     ----------
     path
-        An ``.h5ad`` file, or a delimited text table of types by genes, or genes by types, with names in its first
-        column.
+        An ``.h5ad`` file, or a table as text or parquet: types or cells by genes, genes by types or cells, or a row for
+        each type and gene.
 
     Returns
     -------
-    The AnnData object, or the table as it is laid out in the file.
+    The AnnData object, or the table as it is laid out in the file. Its columns of words are the index, and a first
+    row of words is a second level of the columns.
 
     Examples
     --------
     >>> sf.tl.ssam(sdata, signatures=sf.io.read_signatures("means.csv"))
     """
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not a file.")
+    path = existing(path)
     if path.suffix.lower() == ".h5ad":
-        try:
+        with read_as(path, "an h5ad file"):
             return anndata.read_h5ad(path)
-        except OSError as error:
-            raise ValueError(f"{path} is cut short or is not an h5ad file: {error}") from None
-    table = find_table(path).read()
-    table = table.select(
-        [name for name in table.column_names if table[name].null_count < len(table) or _is_named(name)]
-    )
-    first, notes = _text_columns(table, path)
-    labels = to_text(table[first]).to_pylist()
-    if None in labels:
-        raise ValueError(f"{path}: data row {labels.index(None) + 1} has no name. Name or remove that row.")
-    names = [name for name in table.column_names if name != first and name not in notes and _is_named(name)]
-    if not names:
+    if parquet_files(path):
+        return read_parquet(path)
+    layout = find_table(path)
+    # Single cells may each stand under their type's name.
+    table = replace(layout, names=tuple(map(str, range(len(layout.names))))).read()
+    columns = list(zip(map(clean_name, layout.names), table.columns, strict=True))
+    words = [i for i, (_, column) in enumerate(columns) if _holds_words(column)]
+    numbers = [i for i, (name, _) in enumerate(columns) if i not in words and _is_named(name)]
+    labels, remarks = _label_columns(columns, words, path)
+    if not (numbers := [i for i in numbers if i not in labels]):
         raise ValueError(f"{path} has no named column of numbers.")
-    values = np.column_stack([to_numbers(table[name], name, path).to_numpy() for name in names])
-    frame = pd.DataFrame(values, index=list(map(_clean, labels)), columns=list(map(_clean, names)))
-    totals = [name for name in (*frame.index, *frame.columns) if name.casefold() in _TOTALS]
-    frame = frame.drop(index=totals, columns=totals, errors="ignore")
-    if notes or totals:
-        logger.warning(f"Left out {listed([*notes, *totals])} of {path.name}: text or totals, not signatures.")
+
+    header = pd.Index([columns[i][0] for i in numbers])
+    second = pa.chunked_array([chunk for i in numbers[:50] for chunk in columns[i][1][:1].chunks])
+    if n_skipped := int(len(numbers) > 1 and _holds_words(second)):
+        name = _names(columns[labels[0]][1][:1])[0]
+        types = [_names(columns[i][1][:1])[0] for i in numbers]
+        header = pd.MultiIndex.from_arrays([header, types], names=[None, name])
+    levels = [_names(columns[i][1][n_skipped:]) for i in labels]
+    if unnamed := [row for row, names in enumerate(zip(*levels, strict=True)) if not any(names)]:
+        raise ValueError(f"{path}: data row {unnamed[0] + n_skipped + 1} has no name. Name or remove that row.")
+    index = pd.MultiIndex.from_arrays(levels, names=[columns[i][0] for i in labels])
+    values = [to_numbers(columns[i][1][n_skipped:], columns[i][0], path, n_skipped).to_numpy() for i in numbers]
+    frame = pd.DataFrame(np.column_stack(values), index if len(labels) > 1 else _plain(index), header)
+
+    is_total = [axis.get_level_values(0).str.casefold().isin(_TOTALS) for axis in frame.axes]
+    if left_out := [*remarks, *frame.index[is_total[0]], *frame.columns[is_total[1]]]:
+        logger.warning(f"Left out {listed(left_out)} of {path.name}: text or totals, not signatures.")
+    frame = frame.loc[~is_total[0], ~is_total[1]]
     if len(gaps := np.argwhere(~np.isfinite(frame.to_numpy()))):
         row, column = gaps[0]
         raise ValueError(f"{path}: row {frame.index[row]!r} has no finite number in column {frame.columns[column]!r}.")
     return frame
 
 
-def _text_columns(table: pa.Table, path: Path) -> tuple[str, list[str]]:
-    """The column that names the rows, and any others that hold words."""
-    words = [name for name in table.column_names if _holds_words(table[name])]
-    distinct = [name for name in words if len(table[name].unique()) == len(table)]
-    first = (distinct or table.column_names)[0]
-    if pa.types.is_floating(narrowest(table[first]).type):
-        raise ValueError(f"{path} has no column with the names of the types or genes. Put them in the first.")
-    return first, [name for name in words if name != first]
+def _label_columns(
+    columns: list[tuple[str, pa.ChunkedArray]], words: list[int], path: Path
+) -> tuple[list[int], list[str]]:
+    """Of the columns that hold `words`, those that name the rows, and the names of the rest."""
+    filled = [i for i in words if 2 * columns[i][1].null_count < len(columns[i][1])]
+    labels = [i for i in filled if not re.match(_REMARKS, columns[i][0])]
+    if not labels:
+        labels = [next((i for i, (_, column) in enumerate(columns) if column.null_count < len(column)), 0)]
+        if pa.types.is_floating(narrowest(columns[labels[0]][1]).type):
+            raise ValueError(f"{path} has no column with the names of the types or genes. Put them in the first.")
+    return labels, [columns[i][0] for i in words if i not in labels]
+
+
+def _plain(index: pd.MultiIndex) -> pd.Index:
+    """The one level, with its name only if names repeat, when `groupby` may ask for it."""
+    names = index.get_level_values(0)
+    return names if names.has_duplicates else names.rename(None)
 
 
 def _holds_words(column: pa.ChunkedArray) -> bool:
-    """Whether the first values are words, as opposed to numbers, however badly written."""
+    """Whether the first values are mostly words, as opposed to numbers, however badly written."""
     values = [value.strip() for value in column.drop_null()[:50].to_pylist()]
-    if not values or any(map(is_number, values)):
-        return False
-    return any(value[:1].isalpha() and value.casefold() not in ("na", "nan", "n/a", "inf") for value in values)
+    words = [one for one in values if re.search(r"[^\W\d]", one) and not is_number(one) and one[0] != "#"]
+    return any(one.casefold() not in ("na", "nan", "n/a", "inf") for one in words) and 2 * len(words) > len(values)
 
 
 def _is_named(column: str) -> bool:
     return not column.startswith("Unnamed: ")
 
 
-def _clean(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
+def _names(column: pa.ChunkedArray) -> list[str | None]:
+    return [name and clean_name(name) for name in to_text(column).to_pylist()]

@@ -1,64 +1,91 @@
-"""Delimited text as people save it: any usual separator, notes above the header, empty rows."""
+"""Delimited text as people save it: any usual separator, decimal mark and encoding, with notes and empty rows."""
 
-import codecs
 import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from bs4 import UnicodeDammit
+
+from spotfield.io._files import read_as
+from spotfield.io._values import is_number
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+#: Of a file without a byte-order mark. The second is what Excel on Windows writes as plain "CSV".
+_ENCODINGS = ["utf-8", "windows-1252"]
 _BLOCK_BYTES = 1 << 22
-_HEAD_LINES = 200
-_NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"])
+_HEAD_LINES, _HEAD_FIELDS = 200, 20_000
+# Binary formats have a zero byte this early.
+_FIRST_CHARACTERS = 16
+_NOT_ASCII = bytes(range(128, 256))
+
+#: By decimal mark, what may stand between thousands.
+_GROUP_MARKS = {".": "[,' \u00a0\u202f\u2019]", ",": "[.' \u00a0\u202f\u2019]"}
+_NUMBERS = {
+    mark: rf"^ *[-+]?(\d+|[1-9]\d?\d?({between}\d\d\d)+)([{mark}]\d+)?([eE][-+]?\d+)? *$"
+    for mark, between in _GROUP_MARKS.items()
+}
 
 
 @dataclass(frozen=True)
 class TextTable:
-    """Where a table starts in a text file, and its column names."""
+    """Where a table starts in a text file, its column names, and how it is written."""
 
     path: Path
+    encoding: str
     separator: str
-    offset: int
+    #: The lines above the first row.
+    preamble: tuple[str, ...]
     names: tuple[str, ...]
+    #: Set only if the numbers have decimal commas or thousands separators.
+    decimal_mark: str | None
     #: Set only if the table has no header.
     first_row: list[str] | None = None
 
     def batches(self) -> Iterator[pa.Table]:
-        """The rows as text, with empty fields null and empty rows left out."""
+        """The rows as text, with plain numbers, empty fields null and empty rows left out."""
 
         def skip_notes(row: pyarrow.csv.InvalidRow) -> str:
             text = row.text.strip().strip(self.separator)
             return "skip" if not text or text.startswith(("#", "```")) else "error"
 
-        with _open(self.path) as stream:
-            stream.read(self.offset)
-            try:
-                for batch in pyarrow.csv.open_csv(
-                    stream,
-                    pyarrow.csv.ReadOptions(column_names=self.names, block_size=_BLOCK_BYTES, use_threads=False),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_notes
-                    ),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=dict.fromkeys(self.names, pa.string()), null_values=[""], strings_can_be_null=True
-                    ),
-                ):
-                    yield _without_empty_rows(pa.Table.from_batches([batch]))
-            except (pa.ArrowInvalid, OSError) as error:
-                raise ValueError(
-                    f"{self.path} is damaged or is not one table of UTF-8 text (rows count from the header): {error}"
-                ) from None
+        if twice := [name for name, n in Counter(self.names).items() if n > 1]:
+            raise ValueError(f"{self.path} has more than one column named {twice[0]!r}. Rename or remove one.")
+        reading = pyarrow.csv.ReadOptions(
+            column_names=self.names,
+            skip_rows=len(self.preamble),
+            encoding=self.encoding,
+            block_size=_BLOCK_BYTES,
+            use_threads=False,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_notes
+        )
+        as_text = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(self.names, pa.string()), null_values=[""], strings_can_be_null=True
+        )
+        with read_as(self.path, "one table of text"), open_bytes(self.path) as stream:
+            for batch in pyarrow.csv.open_csv(stream, reading, parsing, as_text):
+                table = _without_empty_rows(pa.Table.from_batches([batch]))
+                if self.decimal_mark:
+                    table = pa.table([_plain_numbers(one, self.decimal_mark) for one in table.columns], self.names)
+                yield table
 
     def read(self) -> pa.Table:
-        return pa.concat_tables(self.batches())
+        if not (batches := list(self.batches())):
+            raise ValueError(f"{self.path} has no rows.")
+        return pa.concat_tables(batches)
+
+
+def open_bytes(path: Path) -> pa.NativeFile:
+    """A file, unpacked if its name says that it is compressed."""
+    return pa.input_stream(path, compression=_COMPRESSIONS.get(path.suffix.lower()))
 
 
 def find_table(
@@ -68,22 +95,29 @@ def find_table(
 
     With `headless`, a first full line that holds numbers is data, and the columns are numbered.
     """
-    lines, ends = _head(path)
+    lines, encoding = _head(path)
     separator, width = _separator(lines, path)
     rows = [_fields(line, separator) for line in lines]
+
+    def table(first: int, names: list[str], first_row: list[str] | None = None) -> TextTable:
+        filled = tuple(name or f"Unnamed: {i}" for i, name in enumerate(names))
+        return TextTable(
+            path, encoding, separator, tuple(lines[:first]), filled, _decimal_mark(rows[first:]), first_row
+        )
+
     at = next((i for i, row in enumerate(rows) if is_header and is_header(row) and len(row) >= width - 1), None)
     if at is None:
         body = [(i, row) for i, row in enumerate(rows) if len(row) == width and any(row)]
         used = max((j + 1 for _, row in body for j, field in enumerate(row) if field), default=0)
-        if headless and body and sum(map(is_number, body[0][1])) > 1:
+        if headless and body and sum(map(_is_any_number, body[0][1])) > 1:
             at, row = body[0]
             if not at or len(rows[at - 1]) != width - 1:
-                return TextTable(path, separator, ends[at - 1] if at else 0, _unique([""] * width, path), row)
+                return table(at, [""] * width, row)
         at = next((i for i, row in body if _is_full(row[:used])), None)
         if at is None:
             raise ValueError(f"{path} has no header: no line near its top has a name for every column.")
         # R's write.table has no header field over the row names.
-        if at and len(rows[at - 1]) == width - 1 and all(rows[at - 1]) and any(map(is_number, rows[at][1:])):
+        if at and len(rows[at - 1]) == width - 1 and all(rows[at - 1]) and any(map(_is_any_number, rows[at][1:])):
             at -= 1
     if not any(map(any, rows[at + 1 :])):
         raise ValueError(f"{path} has a header but no rows.")
@@ -91,7 +125,7 @@ def find_table(
     if len(names) == width - 1:
         ends_in_separator = not any(row[-1] for row in rows[at + 1 :] if len(row) == width)
         names = [*names, ""] if ends_in_separator else ["", *names]
-    return TextTable(path, separator, ends[at], _unique(names, path))
+    return table(at + 1, names)
 
 
 def _is_full(row: list[str]) -> bool:
@@ -99,77 +133,23 @@ def _is_full(row: list[str]) -> bool:
     return all(row[1:]) or (all(row[:-1]) and len(row) > 3)
 
 
-def is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
+def _is_any_number(text: str) -> bool:
+    return is_number(text) or any(re.match(pattern, text) for pattern in _NUMBERS.values())
 
 
-def to_numbers(column: pa.ChunkedArray, name: str, path: Path, first_row: int = 0) -> pa.ChunkedArray:
-    """A column that must hold numbers, as floats. The usual spellings of a missing value become null."""
-    if pa.types.is_floating(column.type):
-        return column
-    if pa.types.is_integer(column.type):
-        return column.cast(pa.float64(), safe=False)
-    if (numbers := _try_cast(column, pa.float64())) is not None:
-        return numbers
-    text = _without_missing(to_text(column))
-    if (numbers := _try_cast(text, pa.float64())) is not None:
-        return numbers
-    row = pc.index(
-        pc.match_substring_regex(text, r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)$", ignore_case=True), False
-    )
-    value = text[row.as_py()].as_py()
-    remedy = "Correct or remove it."
-    if re.fullmatch(r"[-+]?\d[\d.,\s']*", value, flags=re.UNICODE) and re.search(r"[,\s']", value):
-        remedy = "Save the numbers with a decimal point and no thousands separator."
-    raise ValueError(
-        f"{path}: column {name!r} must hold numbers, but data row {first_row + row.as_py() + 1} has {value!r}. {remedy}"
-    )
+def _decimal_mark(rows: list[list[str]]) -> str | None:
+    """The one decimal mark under which all numbers make sense, if they need rewriting. 1,234 alone tells nothing."""
+    step = 1 + sum(map(len, rows)) // _HEAD_FIELDS
+    fields = [field for row in rows[::step] for field in row]
+    points, commas = (set(filter(re.compile(_NUMBERS[mark]).match, fields)) for mark in ".,")
+    if commas > points:
+        return ","
+    return "." if points > commas and not all(map(is_number, points)) else None
 
 
-def to_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Any column as text without the spaces, or the spaced-off quotes, around it."""
-    text = pc.utf8_trim(column.cast(pa.string()), ' \t\r\n\0\N{NO-BREAK SPACE}"')
-    return pc.if_else(pc.equal(text, ""), None, text)
-
-
-def narrowest(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A text column as whole numbers, numbers or flags where that loses nothing; ids such as 007 stay text."""
-    if column.null_count == len(column):
-        return pa.chunked_array([pa.nulls(len(column))])
-    if (numbers := _as_numbers(column)) is not None:
-        return numbers
-    text = to_text(column)
-    present = _without_missing(text)
-    if present.null_count == len(present):
-        return text
-    for converted in (_as_numbers(present), _try_cast(present, pa.bool_())):
-        if converted is not None:
-            return converted
-    return text
-
-
-def _as_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
-    for whole in (pa.int64(), pa.uint64()):
-        if (numbers := _try_cast(text, whole)) is not None:
-            padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
-            return None if pc.any(padded).as_py() else numbers
-    numbers = _try_cast(text, pa.float64())
-    if numbers is None:
-        return None
-    too_long = pc.and_(pc.is_finite(numbers), pc.greater_equal(pc.abs(numbers), 2.0**53))
-    return None if pc.any(too_long).as_py() else numbers
-
-
-def _try_cast(column: pa.ChunkedArray, to: pa.DataType) -> pa.ChunkedArray | None:
-    try:
-        column[:100].cast(to)  # Arrow is slow to fail on a long column.
-        return column.cast(to)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
-
-
-def _without_missing(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_NUMBER), None, text)
+def _plain_numbers(column: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    plain = pc.replace_substring(pc.replace_substring_regex(column, _GROUP_MARKS[mark], ""), mark, ".")
+    return pc.if_else(pc.match_substring_regex(column, _NUMBERS[mark]), plain, column)
 
 
 def _without_empty_rows(table: pa.Table) -> pa.Table:
@@ -178,29 +158,29 @@ def _without_empty_rows(table: pa.Table) -> pa.Table:
     return table.filter(pc.is_valid(pc.coalesce(*table.columns)))
 
 
-def _open(path: Path) -> pa.NativeFile:
-    return pa.input_stream(path, compression=_COMPRESSIONS.get(path.suffix.lower()))
-
-
-def _head(path: Path) -> tuple[list[str], list[int]]:
-    """The first lines, and the byte at which each ends."""
-    try:
-        with _open(path) as stream:
-            head = stream.read(_BLOCK_BYTES)
-        raw = head.splitlines(keepends=True)
-        raw = (raw[:-1] if len(head) == _BLOCK_BYTES else raw)[:_HEAD_LINES]
-        lines = [line.removeprefix(codecs.BOM_UTF8).decode().rstrip("\r\n") for line in raw]
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as parquet, or as CSV in UTF-8.") from None
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
+def _head(path: Path) -> tuple[list[str], str]:
+    """The first lines, and the encoding."""
+    with read_as(path, "a file of text"), open_bytes(path) as stream:
+        head = stream.read(_BLOCK_BYTES)
+    if is_cut := len(head) == _BLOCK_BYTES:
+        head = head.rstrip(_NOT_ASCII)  # The cut may lie within a character.
+    decoded = UnicodeDammit(head, user_encodings=_ENCODINGS)
+    text = decoded.unicode_markup or ""
+    if "\0" in text[:_FIRST_CHARACTERS]:
+        raise ValueError(f"{path} is not a table of text. Save it as parquet, or as CSV in UTF-8.")
+    *lines, rest = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
+    if not is_cut and len(lines) < _HEAD_LINES:
+        lines.append(rest)
     if not any(line.strip() for line in lines):
-        raise ValueError(f"{path} is empty.")
-    return lines, list(accumulate(map(len, raw)))
+        raise ValueError(f"{path} is empty." if not text.strip() else f"{path} has no table near its top.")
+    return lines, decoded.original_encoding
 
 
 def _fields(line: str, separator: str) -> list[str]:
-    fields = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "), [])
+    try:
+        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "), [])
+    except csv.Error:  # A very long field: this is not the line's separator.
+        return [line]
     return [field.strip() for field in fields]
 
 
@@ -217,9 +197,3 @@ def _separator(lines: list[str], path: Path) -> tuple[str, int]:
     if not agreement:
         raise ValueError(f"{path} is not a table: its lines are not split by commas, tabs, semicolons or spaces.")
     return max(agreement, key=agreement.__getitem__)
-
-
-def _unique(names: list[str], path: Path) -> tuple[str, ...]:
-    if twice := [name for name, n in Counter(names).items() if name and n > 1]:
-        raise ValueError(f"{path} has more than one column named {twice[0]!r} in its header. Rename or remove one.")
-    return tuple(name or f"Unnamed: {i}" for i, name in enumerate(names))

@@ -4,6 +4,7 @@ import pytest
 from anndata import AnnData
 from scipy import sparse
 
+import spotfield as sf
 from spotfield._core.vectors.normalization import fit_normalization
 from spotfield._elements.references.matching import match_genes, match_reference
 
@@ -44,6 +45,43 @@ def test_forms_of_one_table_agree(variant):
     np.testing.assert_allclose(reference.means, MEANS)
     assert reference.fingerprint == match_reference(MEANS, None, GENES).fingerprint
     assert reference.fingerprint != match_reference(MEANS + 1, None, GENES).fingerprint
+
+
+LONG = MEANS.rename_axis(index="cell_type", columns="gene").stack().reset_index(name="mean")
+IDS = [f"ENSG{i}" for i in range(30)]
+CELLS = pd.concat([MEANS * factor for factor in (0.5, 1.5, 0.25, 1.75)])
+BARCODES = [f"AAC-{i}" for i in range(12)]
+LAYOUTS = {
+    "ids and symbols": (MEANS.T.reset_index(names="symbol").set_axis(IDS), None),
+    "symbols and ids": (MEANS.T.assign(id=IDS), None),
+    "long": (LONG, None),
+    "long with ids": (LONG.assign(id=IDS * 3, pct=0.5).rename(columns={"cell_type": "what"}), None),
+    "long with groupby": (LONG.rename(columns={"cell_type": "what"}).assign(tissue="gut"), "what"),
+    "R's names": (MEANS.rename(columns={"1": "X1", "HBA1/2": "HBA1.2"}), None),
+    "cells by genes": (CELLS.reset_index(names="lineage").set_axis(BARCODES), "lineage"),
+    "genes by cells": (CELLS.T, None),
+    "genes by numbered cells": (CELLS.set_axis([a + b for b in ("", ".1", ".2", ".3") for a in TYPES]).T, None),
+    "genes by cells with a row of types": (CELLS.reset_index(names="lineage").set_axis(BARCODES).T, "lineage"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("is_file", [False, True])
+def test_layouts_agree(tmp_path, layout, is_file):
+    table, groupby = LAYOUTS[layout]
+    if is_file:
+        table.to_csv(tmp_path / "reference.csv")
+        table = sf.io.read_signatures(tmp_path / "reference.csv")
+    reference = match_reference(table, groupby, GENES)
+    assert (reference.names, reference.genes) == (TYPES, GENES)
+    np.testing.assert_allclose(reference.means, MEANS)
+
+
+def test_long_form_with_numbered_types_and_no_zeros():
+    table = LONG.assign(cell_type=np.repeat([7, 3, 5], 30)).drop(index=4)
+    reference = match_reference(table, None, GENES)
+    assert reference.names == ["7", "3", "5"]
+    np.testing.assert_allclose(reference.means.ravel(), np.where(np.arange(90) == 4, 0, LONG["mean"]))
 
 
 def test_case_is_ignored_only_where_unambiguous():
@@ -102,6 +140,8 @@ def test_scaled_signatures_are_used_as_they_are(data_dir):
         (MEANS[["NA"]], None, "only the gene"),
         (MEANS.assign(Gene2=[1, np.nan, 2]), None, "missing.*'Gene2'"),
         (MEANS.assign(Gene2="1,5"), None, "only numbers"),
+        (LONG.rename(columns={"mean": "avg_log2FC"}).assign(p_val=0.1), None, "Keep only the column of mean"),
+        (pd.concat([LONG, LONG]), None, "several rows"),
         (MEANS * 0, None, "zero for every gene"),
         (MEANS.iloc[:0], None, "empty"),
         (MEANS, "type", "no column 'type'"),

@@ -3,20 +3,16 @@
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from spotfield._core.molecules.scales import is_whole, sample_of
-from spotfield._core.molecules.vendors import COUNT_COLUMNS, MIN_QV, find_column, is_control
+from spotfield._core.molecules.scales import Clues, sample_of
+from spotfield._core.molecules.vendors import LOW_QUALITY, MIN_QV, clean_name, is_control
+from spotfield._core.molecules.vendors import as_text as as_text
+from spotfield._elements.points.columns import Roles
 
-FILTER_COLUMNS = ("qv", "is_gene")
-
-
-def as_text(value: Any) -> str:
-    """A gene name or an id as text; older Xenium files hold bytes."""
-    return value.decode() if isinstance(value, bytes) else str(value)
+_STEPS = 1000
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
@@ -28,15 +24,24 @@ class Batch:
     """Consecutive rows of a points element. Every array has one entry for each row, used or not."""
 
     def __init__(
-        self, frame: pd.DataFrame, *, key: str, gene_column: str, matrix: np.ndarray, ndim: int, genes: Sequence | None
+        self, frame: pd.DataFrame, *, key: str, roles: Roles, matrix: np.ndarray, ndim: int, genes: Sequence | None
     ) -> None:
         self.frame = frame
         self.key = key
-        self._gene_column, self._matrix, self._ndim, self._genes = gene_column, matrix, ndim, genes
+        self._roles, self._matrix, self._ndim, self._genes = roles, matrix, ndim, genes
+
+    def _column(self, role: str) -> np.ndarray:
+        try:
+            return _numbers(self.frame[self._roles[role]])
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The column {self._roles[role]!r} of the points {self.key!r} must hold numbers ({error}). "
+                "Convert it, or rename it if it means something else."
+            ) from None
 
     @cached_property
     def _axes(self) -> list[np.ndarray]:
-        return [_numbers(self.frame[axis]) for axis in "xyz"[: self._ndim]]
+        return [self._column(axis) for axis in "xyz"[: self._ndim]]
 
     @cached_property
     def coords(self) -> np.ndarray:
@@ -53,7 +58,7 @@ class Batch:
 
     @cached_property
     def _features(self) -> pd.Categorical:
-        return self.frame[self._gene_column].astype("category").array
+        return self.frame[self._roles["gene"]].astype("category").array
 
     @property
     def codes(self) -> np.ndarray:
@@ -62,18 +67,17 @@ class Batch:
 
     @cached_property
     def names(self) -> list[str]:
-        return [as_text(name) for name in self._features.categories.tolist()]
+        return [clean_name(name) for name in self._features.categories.tolist()]
 
     @cached_property
     def counts(self) -> np.ndarray | None:
         """How many molecules each row stands for, if the table says."""
-        column = find_column(self.frame.columns, COUNT_COLUMNS)
-        return None if column is None else _numbers(self.frame[column]).astype(np.float32)
+        return self._column("count").astype(np.float32) if "count" in self._roles else None
 
     @cached_property
     def _screened(self) -> tuple[np.ndarray, dict[str, int]]:
         failing = {"without a coordinate": ~np.logical_and.reduce([np.isfinite(axis) for axis in self._axes])}
-        by_name = {"without a gene": [not name.strip() for name in self.names]}
+        by_name = {"without a gene": [not name for name in self.names]}
         if self._genes is None:
             by_name["control probes"] = [is_control(name) for name in self.names]
         else:
@@ -83,10 +87,14 @@ class Batch:
             if any(flags):
                 failing[reason] = np.array([*flags, False])[self.codes]
         failing["without a gene"] = (self.codes < 0) | failing.get("without a gene", False)
-        if "is_gene" in self.frame and self._genes is None:
-            failing["control probes"] = (_numbers(self.frame["is_gene"]) == 0) | failing.get("control probes", False)
-        if "qv" in self.frame:
-            failing[f"under qv {MIN_QV}"] = _numbers(self.frame["qv"]) < MIN_QV
+        if "is_gene" in self._roles and self._genes is None:
+            failing["control probes"] = (self._column("is_gene") == 0) | failing.get("control probes", False)
+        is_unmarked: np.ndarray | bool = True
+        if LOW_QUALITY in self._roles:
+            marks = self._column(LOW_QUALITY)
+            failing["of low quality"], is_unmarked = marks > 0, np.isnan(marks)
+        if "qv" in self._roles:
+            failing[f"under qv {MIN_QV}"] = (self._column("qv") < MIN_QV) & is_unmarked
         if self.counts is not None:
             failing["without a count"] = ~(self.counts > 0)
         used = np.ones(len(self.frame), bool)
@@ -107,14 +115,20 @@ class Batch:
         """How many rows are not used, by reason."""
         return self._screened[1]
 
-    def whole_axes(self) -> str:
-        """The axes on which every coordinate is a whole number."""
-        return "".join(axis for axis, values in zip("xyz", self._axes, strict=False) if is_whole(values))
-
     def checksum(self) -> int:
         """Of the coordinates in their order, to tell whether results that were kept by row still fit."""
         return sum(zlib.crc32(np.ascontiguousarray(axis).data) for axis in self._axes)
 
-    def samples(self) -> list[np.ndarray]:
-        """Some values of x and of y, in µm."""
-        return [sample_of(self.coords[:, axis]) for axis in range(2)]
+    def clues(self, *, with_pairs: bool) -> Clues:
+        """What the points' own coordinates tell of their units."""
+        return Clues.of(self._axes, self.codes if with_pairs else None)
+
+    def count_sample(self) -> np.ndarray:
+        return np.empty(0) if self.counts is None else sample_of(self.counts)
+
+    def units_per_pixel(self) -> np.ndarray:
+        """For some pairs of rows, their step in x over that in CosMx's pixels, which readers keep beside x."""
+        if "pixel_x" not in self._roles:
+            return np.empty(0)
+        with np.errstate(all="ignore"):
+            return sample_of(np.abs(np.diff(self._axes[0][:_STEPS]) / np.diff(self._column("pixel_x")[:_STEPS])))

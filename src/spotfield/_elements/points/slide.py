@@ -14,22 +14,26 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 
+from spotfield._core.molecules.scales import BATCHES_WITH_PAIRS, Clues
 from spotfield._core.molecules.shards import Columns
 from spotfield._core.molecules.tiles import BatchSummary, Rows, Tiles, tile_rows
-from spotfield._core.molecules.vendors import COUNT_COLUMNS, GENE_COLUMNS, find_column
+from spotfield._core.molecules.vendors import clean_name, why_no_counts
 from spotfield._core.runtime.checks import check_choice, listed
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.tasks import active_client, task
 from spotfield._elements.points import units
-from spotfield._elements.points.batches import FILTER_COLUMNS, Batch, as_text
+from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.columns import JointColumns, Roles, roles_of
 from spotfield._elements.store.backing import file_state, points_files
 from spotfield._elements.store.frame import Frame, flattened, matrices, shared_system
 from spotfield._elements.store.keys import resolve_points
+from spotfield._elements.store.notes import notes
 from spotfield._settings import logger, settings
 
 _MANY_ROWS = 500_000
@@ -55,45 +59,41 @@ def _state_of(points: dd.DataFrame) -> Any:
     """What changes if the rows may have. Rows that cannot be watched are trusted only within `holding_tiles`."""
     files = points_files(points)
     state = (_holding.get() or uuid.uuid4().hex) if files is None else [file_state(file) for file in files]
-    return id(points), points._name, state
-
-
-def _gene_column(points: dd.DataFrame, key: str) -> str:
-    declared = points.attrs.get("spatialdata_attrs", {}).get("feature_key")
-    if declared in points.columns:
-        return declared
-    if usual := find_column(points.columns, GENE_COLUMNS):
-        return usual
-    raise ValueError(
-        f"The points {key!r} have no gene column among {listed(list(points.columns))}. "
-        "Name it with `PointsModel.parse(..., feature_key=...)`."
-    )
+    return id(points), tokenize(points), state
 
 
 def partitions(points: dd.DataFrame, columns: Sequence[str] | None = None) -> list[Delayed]:
     """The partitions of a points element, the same ones whichever columns are read."""
+    if gone := [file for file in points_files(points) or () if not file.exists()]:
+        raise ValueError(f"The points are read from {gone[0]}, which is gone. Put it back, or read them again.")
     with dask.config.set({"optimization.tune.active": False}):
         return (points if columns is None else points[list(columns)]).to_delayed()
 
 
-def _batch(frame: pd.DataFrame, part: int, n_parts: int, **options: Any) -> Batch:
-    return Batch(frame.iloc[len(frame) * part // n_parts : len(frame) * (part + 1) // n_parts], **options)
+def _batch(
+    frame: pd.DataFrame, part: int, n_parts: int, roles: Roles, joint: JointColumns | None, **options: Any
+) -> Batch:
+    frame = frame.iloc[len(frame) * part // n_parts : len(frame) * (part + 1) // n_parts]
+    if joint is None:
+        return Batch(frame, roles=roles, **options)
+    return Batch(joint.conformed(frame, roles), roles=joint.roles, **options)
 
 
-def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weighted: bool, numbered: bool) -> Rows:
+def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weighted: bool, with_pairs: bool) -> Rows:
     columns = {} if extra is None else extra(batch, *inputs)
     if weighted:
         columns["count"] = np.ones(len(batch.frame), np.float32) if batch.counts is None else batch.counts
-    notes: dict[str, Any] = {
+    noted: dict[str, Any] = {
         "key": batch.key,
         "left_out": batch.left_out,
-        "whole": batch.whole_axes(),
-        "samples": batch.samples(),
+        "clues": batch.clues(with_pairs=with_pairs),
+        "units_per_pixel": batch.units_per_pixel(),
+        "counts": batch.count_sample(),
     }
-    if numbered:
+    if extra is not None:
         columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
-        notes["checksum"] = batch.checksum()
-    return Rows(batch.coords, batch.codes, batch.names, batch.used, columns, notes)
+        noted["checksum"] = batch.checksum()
+    return Rows(batch.coords, batch.codes, batch.names, batch.used, columns, noted)
 
 
 class Slide:
@@ -111,10 +111,14 @@ class Slide:
         check_choice("ndim", ndim, (2, 3))
         self.keys = resolve_points(sdata, points_key)
         self.points: dict[str, dd.DataFrame] = {key: sdata.points[key] for key in self.keys}
-        self.gene_columns = {key: _gene_column(points, key) for key, points in self.points.items()}
+        self.roles = {key: roles_of(points, key) for key, points in self.points.items()}
+        self.gene_columns = {key: roles["gene"] for key, roles in self.roles.items()}
+        #: For each element, its columns for x, y and, if it has one, z.
+        self.axes = {key: [roles[axis] for axis in "xyz" if axis in roles] for key, roles in self.roles.items()}
+        self._from_files = set(notes(sdata, "files"))
         self.ndim = ndim
-        self.genes = None if genes is None else list(dict.fromkeys(map(as_text, np.atleast_1d(genes).tolist())))
-        if ndim == 3 and (flat := [key for key, points in self.points.items() if "z" not in points.columns]):
+        self.genes = None if genes is None else list(dict.fromkeys(map(clean_name, np.atleast_1d(genes).tolist())))
+        if ndim == 3 and (flat := [key for key, axes in self.axes.items() if len(axes) < 3]):
             raise ValueError(f"`ndim=3` needs a z coordinate, and the points {listed(flat)} have none. Use `ndim=2`.")
         self.units = units.resolve(sdata, self.keys, microns_per_unit, ndim)
         #: For each element, the matrix from its own coordinates to µm.
@@ -135,23 +139,28 @@ class Slide:
         first, *others = self.keys
         return {first: scale} | {key: scale @ np.linalg.solve(placed[first], placed[key]) for key in others}
 
+    @cached_property
+    def _joint(self) -> JointColumns:
+        return JointColumns.of(self.points, self.roles)
+
+    @property
+    def empty_frame(self) -> pd.DataFrame:
+        """The columns and dtypes of ``batches(None)``."""
+        first = self.keys[0]
+        return self._joint.conformed(dd.utils.make_meta(self.points[first]), self.roles[first])
+
     def batches(self, columns: Sequence[str] | None = (), n_parts: int = 1) -> list[Delayed]:
         """A task for each partition, in input order, that gives its `Batch`.
 
-        The batch's frame also has those of `columns` that exist, or with None every column.
+        The batch's frame also has those of `columns` that exist, or with None every column of every piece.
         """
         tasks = []
+        joint = self._joint if columns is None and len(self.keys) > 1 else None
         for key, points in self.points.items():
-            gene_column = self.gene_columns[key]
-            wanted = {
-                *"xyz"[: self.ndim],
-                gene_column,
-                find_column(points.columns, COUNT_COLUMNS),
-                *FILTER_COLUMNS,
-                *(columns or ()),
-            }
+            roles = self.roles[key]
+            wanted = {*(name for role, name in roles.items() if role != "z" or self.ndim == 3), *(columns or ())}
             read = None if columns is None else [column for column in points.columns if column in wanted]
-            options = {"gene_column": gene_column, "matrix": self.placements[key], "genes": self.genes}
+            options = {"roles": roles, "joint": joint, "matrix": self.placements[key], "genes": self.genes}
             for frame, part in itertools.product(partitions(points, read), range(n_parts)):
                 tasks.append(task(_batch, frame, part=part, n_parts=n_parts, key=key, ndim=self.ndim, **options))
         return tasks
@@ -162,9 +171,7 @@ class Slide:
 
     @cached_property
     def _sorted(self) -> Tiles:
-        rows = [
-            (_state_of(one), self.gene_columns[key], self.placements[key].tolist()) for key, one in self.points.items()
-        ]
+        rows = [(_state_of(one), self.roles[key], self.placements[key].tolist()) for key, one in self.points.items()]
         name = repr(
             (rows, self.units, self.ndim, self.genes, getattr(active_client(), "id", None), settings.memory_budget)
         )
@@ -189,9 +196,13 @@ class Slide:
         return 1 if active_client() else -(-CPU_COUNT // n_partitions)
 
     def _tile(self, batches: list[Delayed], extra: Callable[..., Columns] | None = None, inputs: tuple = ()) -> Tiles:
-        weighted = any(find_column(points.columns, COUNT_COLUMNS) for points in self.points.values())
-        options = {"extra": extra, "weighted": weighted, "numbered": extra is not None}
-        tiles = tile_rows([task(_rows, batch, *inputs, **options) for batch in batches], self.genes, self._check)
+        weighted = any("count" in roles for roles in self.roles.values())
+        n_with_pairs = 0 if self.units.stated else BATCHES_WITH_PAIRS
+        rows = [
+            task(_rows, batch, *inputs, extra=extra, weighted=weighted, with_pairs=index < n_with_pairs)
+            for index, batch in enumerate(batches)
+        ]
+        tiles = tile_rows(rows, self.genes, self._check)
         if absent := [gene for gene, total in zip(tiles.genes, tiles.gene_totals, strict=True) if not total]:
             raise ValueError(f"The points have no molecule of {listed(absent)}. Take those names out of `genes`.")
         extent = " × ".join(f"{side:,.0f}" for side in tiles.high - tiles.low)
@@ -218,10 +229,16 @@ class Slide:
             )
         corners = np.array(list(boxes.values()))[:, :, :2]
         self.units.check(
-            whole_axes=set.intersection(*(set(summary.notes["whole"]) for summary in filled)),
-            n_rows=sum(sum(summary.shard_sizes.values()) for summary in filled),
-            samples=[np.concatenate([summary.notes["samples"][axis] for summary in filled]) for axis in range(2)],
+            Clues.joined([summary.notes["clues"] for summary in filled]),
+            np.concatenate([summary.notes["units_per_pixel"] for summary in filled]),
         )
+        for key in boxes.keys() - self._from_files:
+            counts = np.concatenate([summary.notes["counts"] for summary in filled if summary.notes["key"] == key])
+            if len(counts) and (reason := why_no_counts(self.roles[key]["count"], counts)):
+                raise ValueError(
+                    f"In the points {key!r}, {reason}. If it does, rename it 'UMICount'; if not, drop it or give it "
+                    "another name."
+                )
         _check_overlap(list(boxes), corners[:, 0], corners[:, 1])
 
     def extended(self, frames: Sequence[Delayed], added: Mapping[str, Any]) -> dd.DataFrame:
@@ -231,7 +248,7 @@ class Slide:
         gives the new columns' dtypes. Several pieces come out in the coordinates of the first.
         """
         first = self.points[self.keys[0]]
-        meta = pd.DataFrame(first._meta).assign(**{name: pd.Series(dtype=dtype) for name, dtype in added.items()})
+        meta = self.empty_frame.assign(**{name: pd.Series(dtype=dtype) for name, dtype in added.items()})
         meta.attrs = {}
         if len(self.keys) > 1:
             meta = meta.astype(dict.fromkeys("xyz"[: self.ndim], np.float64))

@@ -14,9 +14,9 @@ _SAMPLE_ROWS = 50_000
 def check_flat(slide: Slide) -> None:
     """Refuse to ignore z unasked where cells lie in several layers, which would all get one type."""
     key, points = next(iter(slide.points.items()))
-    if "z" not in points.columns:
+    if len(slide.axes[key]) < 3:
         return
-    (thickness,) = run([task(_thickness, partitions(points, list("xyz"))[0], scale=slide.units.scale)])
+    (thickness,) = run([task(_thickness, partitions(points, slide.axes[key])[0], scale=slide.units.scale)])
     if thickness > _THICKEST_SECTION:
         raise ValueError(
             f"The molecules of {key!r} lie about {thickness:,.0f} µm deep, which is several layers of cells. Pass "

@@ -8,10 +8,11 @@ from spatialdata import SpatialData
 
 from spotfield._core.molecules.scales import (
     COSMX_PIXELS,
+    ENOUGH_TO_JUDGE,
     USUAL_PLANE_SPACINGS,
     USUAL_SCALES,
+    Clues,
     check_scale,
-    why_not_microns,
 )
 from spotfield._elements.store.frame import matrices
 from spotfield._elements.store.lookup import results
@@ -19,8 +20,8 @@ from spotfield._elements.store.notes import notes
 from spotfield._elements.store.record import Record
 from spotfield._settings import logger
 
-# A few hand-placed molecules may well sit on whole numbers.
-_ENOUGH_TO_JUDGE = 200
+# No CosMx has pixels this small, in µm.
+_SMALLEST_PIXEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,22 +38,22 @@ class Units:
             return None
         return list(self.scale[: len(self.stated)])
 
-    def check(self, whole_axes: set[str], n_rows: int, samples: Sequence[np.ndarray]) -> None:
-        """Refuse coordinates that were assumed to be µm and plainly are not. `samples` are of x and y."""
-        if n_rows < _ENOUGH_TO_JUDGE:
-            return
-        if not self.stated and (reason := why_not_microns(n_rows, samples, whole={"x", "y"} <= whole_axes)):
-            raise _scale_needed(reason)
-        if "z" in whole_axes and "z" not in self.stated:
+    def check(self, clues: Clues, units_per_pixel: np.ndarray) -> None:
+        """Refuse a scale that is plainly wrong. `units_per_pixel` has estimates, if the points have CosMx's pixels."""
+        per_pixel = np.median(units_per_pixel) if len(units_per_pixel) else np.nan
+        if not self.stated and (reason := COSMX_PIXELS if 0.9 < per_pixel < 1.1 else clues.why_not_microns()):
+            raise ValueError(f"The points need a scale: {reason}. Pass `microns_per_unit`. {USUAL_SCALES}")
+        if per_pixel * self.scale[0] < _SMALLEST_PIXEL < per_pixel < 0.9:
+            raise ValueError(
+                f"x and y are µm already: they are {per_pixel:.3g} times the CosMx pixels that the points also hold. "
+                "Pass `microns_per_unit=1`."
+            )
+        if "z" in clues.whole_axes and "z" not in self.stated and clues.n_rows >= ENOUGH_TO_JUDGE:
             x, y, _ = self.scale
             raise ValueError(
                 "Every z is a whole number, so it looks like a plane index. For `ndim=3` give one scale an axis, "
                 f"`microns_per_unit=({x:g}, {y:g}, spacing)`. {USUAL_PLANE_SPACINGS}"
             )
-
-
-def _scale_needed(reason: str) -> ValueError:
-    return ValueError(f"The points need a scale: {reason}. Pass `microns_per_unit`. {USUAL_SCALES}")
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
@@ -86,8 +87,6 @@ def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] 
             logger.info(f"Taking `microns_per_unit={given}` from an earlier step")
     if given is None:
         marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
-        if not marked and "x_global_px" in sdata.points[keys[0]].columns:
-            raise _scale_needed(COSMX_PIXELS)
         return Units((1.0, 1.0, 1.0), marked)
     values = check_scale(given)
     x, y, z = np.resize(values, 3).tolist()

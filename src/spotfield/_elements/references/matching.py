@@ -1,7 +1,6 @@
 """Reference signatures, from the forms in which users hold them, matched to a slide's genes."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -11,12 +10,15 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from spotfield._core.molecules.vendors import clean_name
 from spotfield._core.runtime.checks import listed
 from spotfield._core.signatures.reference import corrected_for
 from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
-from spotfield._elements.points.batches import as_text
+from spotfield._elements.references.gene_names import match_genes as match_genes
+from spotfield._elements.references.gene_names import n_shared, no_shared_genes
+from spotfield._elements.references.tables import from_table
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._settings import logger
 
@@ -63,12 +65,13 @@ class Reference:
 
 
 def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, genes: Sequence[str]) -> Reference:
-    """Match a table of profiles, either way round, or cells grouped by ``groupby``, to a slide's ``genes``."""
+    """Match a table of profiles, in any layout, or cells grouped by ``groupby``, to a slide's ``genes``."""
     genes = [str(gene) for gene in genes]
     if isinstance(signatures, AnnData):
         values, row_types, columns = _from_anndata(signatures, groupby, genes)
     elif isinstance(signatures, pd.DataFrame):
-        values, row_types, columns = _from_frame(signatures, groupby, genes)
+        values, labels, columns = from_table(signatures, groupby, genes)
+        row_types = _types(labels)
     else:
         raise ValueError(
             f"signatures must be a DataFrame or an AnnData, not {type(signatures).__name__}. "
@@ -105,42 +108,21 @@ def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
     return Reference(names[expressed].tolist(), shared, positions, profiles[expressed], scaled, cells)
 
 
-def match_genes(names: Iterable[Any], genes: Sequence[str]) -> np.ndarray:
-    """The position in ``genes`` of each name, or -1. Letter case is ignored where that leaves one candidate a side."""
-    names = names.tolist() if isinstance(names, pd.Index) else list(names)
-    exact = dict(zip(map(str.strip, genes), range(len(genes)), strict=True))
-    if all(map(exact.__contains__, names)):
-        return np.fromiter(map(exact.__getitem__, names), np.int64, len(names))
-    cleaned = [_text(name) for name in names]
-    spellings = Counter(name.casefold() for name in set(cleaned))
-    candidates = Counter(gene.casefold() for gene in exact)
-    folded = {g.casefold(): i for g, i in exact.items() if spellings[g.casefold()] == candidates[g.casefold()] == 1}
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in cleaned], np.int64)
-
-
 def gene_positions(names: Sequence[Any], genes: Sequence[str]) -> np.ndarray:
     """The positions of genes that a user named, all of which must exist."""
     positions = match_genes(names, genes)
-    if unknown := [_text(name) for name, position in zip(names, positions, strict=True) if position < 0]:
+    if unknown := [clean_name(name) for name, position in zip(names, positions, strict=True) if position < 0]:
         similar = get_close_matches(unknown[0], genes)
         hint = f"Did you mean {listed(similar)}?" if similar else f"Its genes are {listed(genes)}."
         raise ValueError(f"The slide has no gene {listed(unknown)}. {hint}")
     return positions
 
 
-def _text(name: Any) -> str:
-    return as_text(name).strip()
-
-
-def _n_shared(names: Iterable[Any], genes: Sequence[str]) -> int:
-    return np.count_nonzero(np.bincount(match_genes(names, genes) + 1)[1:])
-
-
 def _types(labels: pd.Series | pd.Index) -> pd.Categorical:
     """Type names as text, in the order of their categories or else of their first appearance."""
     named = pd.Categorical(labels) if labels.dtype == "category" else pd.Categorical(labels, labels.dropna().unique())
     named = named.remove_unused_categories()
-    codes, names = pd.factorize(pd.Index([_text(name) or None for name in named.categories], dtype=object))
+    codes, names = pd.factorize(pd.Index([clean_name(name) or None for name in named.categories], dtype=object))
     if not len(names):
         raise ValueError("The signatures name no cell type: every label is missing.")
     if unnamed := int((np.append(codes, -1)[named.codes] < 0).sum()):
@@ -167,52 +149,12 @@ def _from_anndata(adata: AnnData, groupby: str | None, genes: list[str]) -> tupl
     )
     # Objects indexed by Ensembl id keep the symbols in a column.
     symbols = [var.index, *(pd.Index(var[column]) for column in var.select_dtypes(exclude=["number", "bool"]))]
-    return values, _types(adata.obs[groupby]), max(symbols, key=lambda names: _n_shared(names, genes))
-
-
-def _from_frame(frame: pd.DataFrame, groupby: str | None, genes: list[str]) -> tuple[Any, pd.Categorical, pd.Index]:
-    if groupby is not None and groupby not in [*frame.columns, *frame.index.names]:
-        raise ValueError(f"The signatures have no column {groupby!r}. A table of mean profiles needs no groupby.")
-    frame = frame.dropna(how="all").dropna(how="all", axis=1)
-    if frame.empty:
-        raise ValueError("The table of signatures is empty.")
-    if groupby is not None:
-        frame = frame.set_index(groupby) if groupby in frame else frame.set_axis(frame.index.get_level_values(groupby))
-    elif pd.api.types.is_integer_dtype(frame.index) and pd.to_numeric(frame.iloc[:, 0], errors="coerce").isna().any():
-        frame = frame.iloc[:, 1:].set_axis(pd.Index(frame.iloc[:, 0]))  # read without index_col
-        frame = frame.dropna(how="all")
-    # The longer side is usually the genes, and if more of it match than the other has names, that settles it.
-    turned = groupby is None and len(frame.index) > len(frame.columns)
-    frame = frame.T if turned else frame
-    n_shared = _n_shared(frame.columns, genes)
-    if groupby is None and n_shared <= len(frame) and (n_rows := _n_shared(frame.index, genes)) + turned > n_shared:
-        frame, n_shared = frame.T, n_rows
-    if frame.index.nlevels > 1 or frame.columns.nlevels > 1:
-        raise ValueError("The signatures have several levels of labels. Keep one for the types and one for the genes.")
-    if not n_shared:
-        raise _no_shared_genes(f"columns {listed(frame.columns, 4)} and rows {listed(frame.index, 4)}", genes)
-    try:
-        values = frame.to_numpy(float, na_value=np.nan)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The signatures must hold only numbers ({error}). Remove rows and columns of text, "
-            "and check the file's decimal mark."
-        ) from error
-    if groupby is None and frame.index.has_duplicates:
-        logger.info(f"Averaging repeated types: {listed(frame.index[frame.index.duplicated()].unique())}.")
-    return values, _types(frame.index), frame.columns
-
-
-def _no_shared_genes(described: str, genes: list[str]) -> ValueError:
-    return ValueError(
-        f"The signatures share no genes with the slide. They have {described}; the slide has {listed(genes, 4)}. "
-        "Use the same kind of gene name in both."
-    )
+    return values, _types(adata.obs[groupby]), max(symbols, key=lambda names: n_shared(names, genes))
 
 
 def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], positions: np.ndarray) -> None:
     if not len(positions):
-        raise _no_shared_genes(listed(columns, 4), genes)
+        raise no_shared_genes(listed(columns, 4), genes)
     if len(positions) == 1 < len(genes):
         raise ValueError(
             f"The signatures share only the gene {genes[positions[0]]!r} with the slide, and one gene cannot tell "

@@ -1,0 +1,77 @@
+"""The files in which segmenters save outlines or centres, each as a table."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import geopandas as gpd
+import h5py
+import numpy as np
+import pandas as pd
+import shapely
+
+from spotfield.io._files import entries, read_as
+from spotfield.io._text import open_bytes
+
+_HDF5 = (".hdf5", ".h5")
+
+
+def read_geometries(path: Path) -> gpd.GeoDataFrame | None:
+    """The features of a file that is no table; None for any other."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".geojson", ".json"):
+        return _read_geojson(path)
+    if suffix == ".wkt":
+        with read_as(path, "WKT, with one geometry a line"), open_bytes(path) as stream:
+            lines = [line for line in stream.read().decode("utf-8-sig").splitlines() if line.strip()]
+            return gpd.GeoDataFrame(geometry=shapely.from_wkt(lines, on_invalid="fix"))
+    files = [file for file in (entries(path, "*") if path.is_dir() else [path]) if file.suffix.lower() in _HDF5]
+    if not files:
+        return None
+    rows = [row for file in files for row in _read_merscope(file)]
+    return gpd.GeoDataFrame(pd.DataFrame(rows, columns=["cell_id", "geometry"]))
+
+
+def _read_geojson(path: Path) -> gpd.GeoDataFrame:
+    # Not with GDAL, which reads neither QuPath's bare lists nor the ids in Baysor's collections.
+    with read_as(path, "GeoJSON"), open_bytes(path) as stream:
+        content = json.loads(stream.read())
+        if isinstance(content, dict) and "geometries" in content:
+            content = [{"geometry": one, "properties": _own_members(one)} for one in content["geometries"]]
+        features = content if isinstance(content, list) else content.get("features", [content])
+        # QuPath exports the regions that a person drew beside the cells in them.
+        cells = [one for one in features if _is_qupath_cell(one)]
+        features = cells or features
+        rows = pd.DataFrame([{"id": one.get("id"), **(one.get("properties") or {})} for one in features])
+        return gpd.GeoDataFrame(rows, geometry=[_shape(one["geometry"]) for one in features])
+
+
+def _own_members(geometry: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in geometry.items() if name not in ("type", "coordinates")}
+
+
+def _is_qupath_cell(feature: dict[str, Any]) -> bool:
+    properties = feature.get("properties") or {}
+    kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
+    return kind in ("cell", "detection", "PathCellObject", "PathDetectionObject")
+
+
+def _shape(geometry: dict[str, Any] | None) -> shapely.Geometry | None:
+    """None for an outline of too few vertices, as Baysor writes for its smallest cells."""
+    with suppress(ValueError, shapely.errors.GEOSException):
+        return shapely.geometry.shape(geometry) if geometry else None
+    return None
+
+
+def _read_merscope(path: Path) -> list[tuple[str, shapely.Polygon]]:
+    """Early MERSCOPE runs have a file for each field of view, with each cell's outlines in each plane."""
+    with read_as(path, "MERSCOPE's cell boundaries (feature_data_*.hdf5)"), h5py.File(path) as file:
+        rings = [
+            (cell, np.reshape(part["coordinates"], (-1, 2)))
+            for cell, planes in file["featuredata"].items()
+            for name, plane in planes.items()
+            if name.startswith("zIndex")
+            for part in plane.values()
+        ]
+        return [(cell, shapely.Polygon(ring)) for cell, ring in rings if len(ring) >= 3]

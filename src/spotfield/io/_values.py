@@ -1,0 +1,88 @@
+"""Columns of text as numbers, flags or clean text."""
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spotfield._core.molecules.vendors import PRINTED_BYTES
+
+_NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"])
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
+
+
+def to_numbers(column: pa.ChunkedArray, name: str, path: Path, first_row: int = 0) -> pa.ChunkedArray:
+    """A column that must hold numbers, as floats. The usual spellings of a missing value become null."""
+    if pa.types.is_floating(column.type):
+        return column
+    if pa.types.is_integer(column.type):
+        return column.cast(pa.float64(), safe=False)
+    if (numbers := _try_cast(column, pa.float64())) is not None:
+        return numbers
+    if (text := _try_cast(column, pa.string())) is None:
+        raise ValueError(f"{path}: column {name!r} must hold numbers, but holds {column.type}.")
+    text = _without_missing(to_text(text))
+    if (numbers := _try_cast(text, pa.float64())) is not None:
+        return numbers
+    row = pc.index(
+        pc.match_substring_regex(text, r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)$", ignore_case=True), False
+    )
+    value = text[row.as_py()].as_py()
+    remedy = "Correct or remove it."
+    if re.fullmatch(r"[-+]?\d[\d.,\s']*", value, flags=re.UNICODE) and re.search(r"[,\s']", value):
+        remedy = "That can be read in two ways. Save the numbers with a decimal point and no thousands separator."
+    raise ValueError(
+        f"{path}: column {name!r} must hold numbers, but data row {first_row + row.as_py() + 1} has {value!r}. {remedy}"
+    )
+
+
+def to_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Any column as text without the spaces, or the spaced-off quotes, around it."""
+    text = pc.utf8_trim(column.cast(pa.string()), ' \t\r\n\0\N{NO-BREAK SPACE}"')
+    if pc.any(pc.starts_with(text, "b'")).as_py():
+        text = pc.replace_substring_regex(text, PRINTED_BYTES, r"\1")
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def narrowest(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A text column as whole numbers, numbers or flags where that loses nothing; ids such as 007 stay text."""
+    if column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column))])
+    if (numbers := _as_numbers(column)) is not None:
+        return numbers
+    text = to_text(column)
+    present = _without_missing(text)
+    if present.null_count == len(present):
+        return text
+    for converted in (_as_numbers(present), _try_cast(present, pa.bool_())):
+        if converted is not None:
+            return converted
+    return text
+
+
+def _as_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    for whole in (pa.int64(), pa.uint64()):
+        if (numbers := _try_cast(text, whole)) is not None:
+            padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
+            return None if pc.any(padded).as_py() else numbers
+    numbers = _try_cast(text, pa.float64())
+    if numbers is None:
+        return None
+    too_long = pc.and_(pc.is_finite(numbers), pc.greater_equal(pc.abs(numbers), 2.0**53))
+    return None if pc.any(too_long).as_py() else numbers
+
+
+def _try_cast(column: pa.ChunkedArray, to: pa.DataType) -> pa.ChunkedArray | None:
+    try:
+        column[:100].cast(to)  # Arrow is slow to fail on a long column.
+        return column.cast(to)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _without_missing(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_NUMBER), None, text)
