@@ -64,7 +64,7 @@ def survey(pieces: Sequence[Piece], roles: dict[str, str], path: Path) -> Survey
 
 def _survey_piece(piece: Piece, roles: dict[str, str], path: Path, first_row: int, with_pairs: bool) -> Survey:
     table = piece.read(list(roles.values()))
-    numeric = [role for role in ("x", "y", "z", "count") if role in roles]
+    numeric: list[str] = [role for role in ("x", "y", "z", "count") if role in roles]
     numbers = {role: to_numbers(table[roles[role]], roles[role], path, first_row).to_numpy() for role in numeric}
     counts, extent = numbers.pop("count", np.empty(0)), {}
     for axis, values in numbers.items():

@@ -22,14 +22,14 @@ _SAMPLE_ROWS = 5000
 ENOUGH_TO_JUDGE = 200
 
 # In µm, squares of these sides lie within a cell, hold several cells, and hold a stretch of tissue.
-_SIDES = (4, 32, 256)
+_SIDES = (6, 32, 256)
 #: Pairs of molecules are counted in this many batches, each in one window.
 BATCHES_WITH_PAIRS = 4
-_WINDOW, _WINDOW_ROWS = 2048, 200_000
+_WINDOW, _WINDOW_ROWS, _LEAST_PAIRS = 4096, 200_000, 500
 # Even a deep assay has fewer molecules than this in a square pixel.
 _MAX_PIXEL_DENSITY = 0.2
-# In bits, how much less alike pairs get past the middle side; tissues in µm lose over 0.4 times that before it.
-_LEAST_CLUSTERING, _MOST_NEAR_SHARE = 0.2, 1 / 3
+# How many bits less alike pairs must get past the middle side; tissues in µm lose far more than this share before it.
+_LEAST_CLUSTERING, _MOST_NEAR_SHARE = 0.2, 0.28
 
 
 def check_scale(microns_per_unit: Any) -> list[float]:
@@ -118,7 +118,11 @@ def _n_pairs(keys: np.ndarray) -> float:
 
 def _cells_are_too_wide(n_rows: np.ndarray, pairs: np.ndarray, same_gene: np.ndarray) -> bool:
     """Two molecules are likelier to be of one gene if they lie in one cell. In pixels, that ends too far out."""
-    if not same_gene.all() or 2 * pairs[1] / n_rows[1] / _SIDES[1] ** 2 > _MAX_PIXEL_DENSITY:
+    if (
+        not same_gene[0]
+        or same_gene[1] < _LEAST_PAIRS
+        or 2 * pairs[1] / n_rows[1] / _SIDES[1] ** 2 > _MAX_PIXEL_DENSITY
+    ):
         return False
     near, far = -np.diff(np.log2(same_gene / pairs))
     noise = 2 / np.log(2) / np.sqrt(same_gene[0])

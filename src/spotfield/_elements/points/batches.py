@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +29,8 @@ class Batch:
     ) -> None:
         self.frame = frame
         self.key = key
+        #: The whole partition, if these rows are only a part of it.
+        self.partition: Batch | None = None
         self._roles, self._matrix, self._ndim, self._genes = roles, matrix, ndim, genes
 
     def _column(self, role: str) -> np.ndarray:
@@ -121,7 +124,8 @@ class Batch:
 
     def clues(self, *, with_pairs: bool) -> Clues:
         """What the points' own coordinates tell of their units."""
-        return Clues.of(self._axes, self.codes if with_pairs else None)
+        clues, whole = Clues.of(self._axes, None), self.partition or self
+        return replace(clues, pairs=Clues.of(whole._axes, whole.codes).pairs) if with_pairs else clues
 
     def count_sample(self) -> np.ndarray:
         return np.empty(0) if self.counts is None else sample_of(self.counts)

@@ -73,10 +73,13 @@ def partitions(points: dd.DataFrame, columns: Sequence[str] | None = None) -> li
 def _batch(
     frame: pd.DataFrame, part: int, n_parts: int, roles: Roles, joint: JointColumns | None, **options: Any
 ) -> Batch:
-    frame = frame.iloc[len(frame) * part // n_parts : len(frame) * (part + 1) // n_parts]
-    if joint is None:
-        return Batch(frame, roles=roles, **options)
-    return Batch(joint.conformed(frame, roles), roles=joint.roles, **options)
+    if joint is not None:
+        frame, roles = joint.conformed(frame, roles), joint.roles
+    rows = frame.iloc[len(frame) * part // n_parts : len(frame) * (part + 1) // n_parts]
+    batch = Batch(rows, roles=roles, **options)
+    if n_parts > 1:
+        batch.partition = Batch(frame, roles=roles, **options)
+    return batch
 
 
 def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weighted: bool, with_pairs: bool) -> Rows:
@@ -197,9 +200,11 @@ class Slide:
 
     def _tile(self, batches: list[Delayed], extra: Callable[..., Columns] | None = None, inputs: tuple = ()) -> Tiles:
         weighted = any("count" in roles for roles in self.roles.values())
-        n_with_pairs = 0 if self.units.stated else BATCHES_WITH_PAIRS
+        # Pairs are counted in whole partitions, so that the number of cores has no say in a refusal.
+        n_parts = len(batches) // sum(points.npartitions for points in self.points.values())
+        with_pairs = () if self.units.stated else range(0, BATCHES_WITH_PAIRS * n_parts, n_parts)
         rows = [
-            task(_rows, batch, *inputs, extra=extra, weighted=weighted, with_pairs=index < n_with_pairs)
+            task(_rows, batch, *inputs, extra=extra, weighted=weighted, with_pairs=index in with_pairs)
             for index, batch in enumerate(batches)
         ]
         tiles = tile_rows(rows, self.genes, self._check)
