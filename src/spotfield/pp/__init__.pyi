@@ -1,3 +1,4 @@
+from ._check import check_segmentation as check_segmentation
 from ._counts import count_transcripts as count_transcripts
 from ._field import density as density
 from ._field import vector_field as vector_field

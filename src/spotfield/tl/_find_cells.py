@@ -12,11 +12,11 @@ from spotfield._core.cells.slide_model import fit_slide
 from spotfield._core.runtime.checks import as_seed, check_positive
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation import given_types
+from spotfield._elements.segmentation.choice import resolve_cells
 from spotfield._elements.segmentation.segments import (
     Segments,
     cell_shapes,
     new_cell_table,
-    resolve_cells,
 )
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.results import annotating, store

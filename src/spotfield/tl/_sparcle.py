@@ -22,7 +22,8 @@ from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide, with_columns
 from spotfield._elements.references.matching import match_reference
 from spotfield._elements.segmentation import given_types
-from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table, resolve_cells
+from spotfield._elements.segmentation.choice import resolve_cells
+from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger

@@ -184,6 +184,11 @@ class Shard:
         corner = np.array([*self.corner, 0.0])[: len(low)]
         return corner + np.array(low) / TICKS_PER_MICRON, corner + np.array(high) / TICKS_PER_MICRON
 
+    def every(self, step: int) -> Columns:
+        """An even sample: x and y of every few molecules, and their plane if they carry one."""
+        planes = {"plane": self.columns["plane"][::step].copy()} if "plane" in self.columns else {}
+        return {"coords": self.columns["ticks"][::step, :2] / TICKS_PER_MICRON + self.corner, **planes}
+
     def touches(self, box: Box) -> bool:
         x, y = self.corner
         return box[0] < x + SHARD_MICRONS and box[2] > x and box[1] < y + SHARD_MICRONS and box[3] > y

@@ -33,7 +33,7 @@ from spotfield._settings import settings
 MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
 MAX_SHARDS = 8_000  # more than a glass slide
-_MANY_ROWS = 20_000_000
+_MANY_ROWS, _SAMPLE_ROWS = 20_000_000, 500_000
 # A bin counts for at most this many times the median molecule's. That median is sought from a usual density per µm²,
 # and at first without the fullest few bins.
 _CAP, _CAP_ROUNDS, _USUAL_DENSITY, _SPECK_BINS = 4.0, 4, 1.0, 16
@@ -81,7 +81,9 @@ def _piece(split: tuple, key: ShardKey) -> Any:
     return split[0][key]
 
 
-def _merge(*pieces: Any, key: ShardKey, recodings: list, offsets: list[int], spool: Spool) -> tuple[Any, tuple]:
+def _merge(
+    *pieces: Any, key: ShardKey, recodings: list, offsets: list[int], step: int, spool: Spool
+) -> tuple[Any, tuple]:
     parts = [dict(unspool(piece, mapped=False)) for piece in pieces]
     for part, recoding, offset in zip(parts, recodings, offsets, strict=True):
         part["gene"] = recoding.take(part["gene"], mode="clip")
@@ -92,7 +94,7 @@ def _merge(*pieces: Any, key: ShardKey, recodings: list, offsets: list[int], spo
     per_bin = rows_per_bin
     if "count" in shard.columns:
         per_bin = np.bincount(np.repeat(np.arange(len(per_bin)), per_bin), shard.columns["count"], len(per_bin))
-    summary = shard.bounds(), shard.checksums, per_bin.reshape(BINS_PER_SIDE, -1).astype(np.float32)
+    summary = shard.bounds(), shard.checksums, per_bin.reshape(BINS_PER_SIDE, -1).astype(np.float32), shard.every(step)
     return spool.put(shard, _nbytes(shard.columns)), summary
 
 
@@ -120,6 +122,7 @@ class Tiles:
     low: np.ndarray  # bounds in µm
     high: np.ndarray
     bin_counts: dict[ShardKey, np.ndarray]  # molecules in each bin of each shard
+    sample: Columns  # of `Shard.every`, at most half a million molecules
     n_strays: int
     batches: list[BatchSummary]
     fingerprint: str  # of the molecules and the columns that they carry
@@ -257,15 +260,17 @@ def tile_rows(
             f"{MAX_SHARDS * SHARD_MICRONS**2 / 1e6:,.0f} mm². If the coordinates are not µm, pass `microns_per_unit`."
         )
 
+    step = 1 + sizes.total() // _SAMPLE_ROWS
+
     def merged(key: ShardKey, splits: list[Delayed]) -> Delayed:
         sources = [index for index, summary in enumerate(summaries) if key in summary.shard_sizes]
         pieces = [task(_piece, splits[index], key=key) for index in sources]
         own = {"recodings": [recodings[index] for index in sources], "offsets": [offsets[index] for index in sources]}
-        return task(_merge, *pieces, key=key, spool=shards_spool, **own)
+        return task(_merge, *pieces, key=key, step=step, spool=shards_spool, **own)
 
     shards, reports = keep_and_report([merged(key, splits) for key in keys], "Sorting molecules")
     lasting = [merged(key, splitting) for key in keys] if active_client() else shards
-    shard_bounds, checksums, bin_counts = zip(*reports, strict=True)
+    shard_bounds, checksums, bin_counts, samples = zip(*reports, strict=True)
     del splits
     if offsets[-1] > _MANY_ROWS:
         release_freed()
@@ -275,6 +280,7 @@ def tile_rows(
         low=np.min([low for low, _ in shard_bounds], axis=0),
         high=np.max([high for _, high in shard_bounds], axis=0),
         bin_counts=dict(zip(keys, bin_counts, strict=True)),
+        sample={name: np.concatenate([one[name] for one in samples]) for name in samples[0]},
         n_strays=sum(sizes[key] for key in strays),
         batches=summaries,
         fingerprint=hashlib.sha1(repr((list(genes), keys, checksums)).encode()).hexdigest()[:16],

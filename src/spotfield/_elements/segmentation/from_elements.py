@@ -35,6 +35,8 @@ class ElementSource:
     hulls: np.ndarray
     #: For a box, segments near it and the number of the element's first segment: a finder.
     finder: Callable[[Box, np.ndarray, int], Finder]
+    #: Of labels: how many pixels of each plane are in a cell.
+    plane_areas: np.ndarray | None = None
 
 
 def annotations(sdata: SpatialData, key: str) -> list[tuple[pd.DataFrame, str]]:
@@ -103,8 +105,8 @@ def read_shapes(shapes: GeoDataFrame, key: str, matrix: np.ndarray) -> ElementSo
     return ElementSource(key, names[row], shapes.index.to_numpy()[row], hulls, finder)
 
 
-def _scan(chunk: np.ndarray, *, top: int, left: int, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The label and the hull of each patch of each label, from the ends of its runs of pixels."""
+def _scan(chunk: np.ndarray, *, top: int, left: int, matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The label and the hull of each patch of each label, from the ends of its runs of pixels; each plane's area."""
     lines = chunk.reshape(-1, chunk.shape[-1])
     begins = np.ones(lines.shape, bool)
     np.not_equal(lines[:, 1:], lines[:, :-1], out=begins[:, 1:])
@@ -116,7 +118,9 @@ def _scan(chunk: np.ndarray, *, top: int, left: int, matrix: np.ndarray) -> tupl
     patch = (np.floor(corners[0] / cell_ids.PATCH) % 2**12).astype(np.int64) @ [2**12, 1]
     codes, values = pd.factorize(labels)
     group, keys = pd.factorize(codes * 2**24 + patch)
-    return values[keys >> 24], np.maximum.reduce([hulls_of(corner, group, len(keys)) for corner in corners])
+    hulls = np.maximum.reduce([hulls_of(corner, group, len(keys)) for corner in corners])
+    plane_size = chunk.shape[-2] * chunk.shape[-1]
+    return values[keys >> 24], hulls, np.bincount(starts // plane_size, lengths, chunk.size // plane_size)
 
 
 def _in_labels(
@@ -161,7 +165,9 @@ def read_labels(sdata: SpatialData, key: str, frame: Frame, *, several: bool) ->
         task(_scan, chunk, top=tops[index[-2]], left=lefts[index[-1]], matrix=matrix)
         for index, chunk in np.ndenumerate(tiled.to_delayed())
     ]
-    values, patches = (np.concatenate(parts) for parts in zip(*run(tasks, "Reading labels"), strict=True))
+    values, patches, areas = (np.concatenate(parts) for parts in zip(*run(tasks, "Reading labels"), strict=True))
+    planes = np.split(np.arange(array[..., 0, 0].size), np.cumsum(tiled.chunks[0])[:-1] if array.ndim == 3 else [])
+    plane_areas = np.bincount(np.concatenate([np.tile(some, len(tasks) // len(planes)) for some in planes]), areas)
     labels, segment = np.unique(values, return_inverse=True)
     places = pd.DataFrame(bounds_of(patches), columns=["x0", "y0", "x1", "y1"]).assign(id=values)
     cell_ids.refuse_scattered(cell_ids.scattered(places, ["id"]), f"the labels {key!r}")
@@ -177,4 +183,5 @@ def read_labels(sdata: SpatialData, key: str, frame: Frame, *, several: bool) ->
         return partial(_in_labels, window=window, matrix=shifted, labels=labels[near], segments=near + first)
 
     names = _label_names(sdata, key, labels, several)
-    return ElementSource(key, names, labels.astype(np.int64), merge_hulls(patches, segment, len(labels)), finder)
+    hulls = merge_hulls(patches, segment, len(labels))
+    return ElementSource(key, names, labels.astype(np.int64), hulls, finder, plane_areas)

@@ -15,15 +15,16 @@ from spatialdata import SpatialData
 from spatialdata.models import ShapesModel
 
 from spotfield._core.cells.blocks import Finder, Segmentation, measure_hulls, sub_ticks
-from spotfield._core.geometry.hulls import bounds_of, centres_of, empty_hulls, merge_hulls, reach_of
+from spotfield._core.geometry.hulls import centres_of, empty_hulls, merge_hulls, reach_of
 from spotfield._core.molecules.shards import Box, Columns
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide
-from spotfield._elements.segmentation import cell_ids
+from spotfield._elements.segmentation import cell_ids, fit
+from spotfield._elements.segmentation.choice import Keys, is_class_map
 from spotfield._elements.segmentation.from_column import ColumnSource, carried_segments
-from spotfield._elements.segmentation.from_elements import ElementSource, annotations, read_labels, read_shapes
+from spotfield._elements.segmentation.from_elements import ElementSource, read_labels, read_shapes
 from spotfield._elements.store.frame import Frame, matrices, shared_system
 from spotfield._elements.store.freshness import check_fresh, sources_of
 from spotfield._elements.store.keys import resolve
@@ -32,45 +33,7 @@ from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.versions import check_readable
 
-Keys = str | Sequence[str] | None
-
-_ID_COLUMNS = ("cell_id", "cell_ID", "CellID", "cell")
 _NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id")
-
-
-def _is_class_map(sdata: SpatialData, key: str) -> bool:
-    if key not in sdata.labels:
-        return False
-    tables = (obs for obs, instance in annotations(sdata, key) if instance == "label")
-    return key in makers(sdata) or any(
-        obs[name].is_unique for obs in tables for name in ("cell_type", "domain") if name in obs
-    )
-
-
-def resolve_cells(
-    sdata: SpatialData, slide: Slide, cells_key: Keys, cell_column: str | None, *, required: bool = True
-) -> tuple[list[str], str | None]:
-    """The elements or the column that hold the segmentation. With no shapes or labels, the points' own cell ids."""
-    if cell_column is not None:
-        if cells_key is not None:
-            raise ValueError("Give either `cells_key` or `cell_column`, not both.")
-        return [], cell_column
-    available, ours = [*sdata.shapes, *sdata.labels], makers(sdata)
-    candidates = [key for key in available if key not in ours and not _is_class_map(sdata, key)]
-    if cells_key is None and not candidates:
-        points = slide.points[slide.keys[0]]
-        declared = points.attrs.get("spatialdata_attrs", {}).get("instance_key")
-        column = next((name for name in (declared, *_ID_COLUMNS) if name in points.columns), None)
-        if column is None and required:
-            raise ValueError(
-                "The object has no segmentation. Name shapes or labels in `cells_key`, or a column of cell ids in "
-                "`cell_column`. With no segmentation at all, `tl.find_cells` finds cells from the molecules."
-            )
-        return [], column
-    keys = resolve(cells_key, available, candidates, "cells_key")
-    if maps := [key for key in keys if _is_class_map(sdata, key)]:
-        raise ValueError(f"{listed(maps)} is a map of classes, not of cells. Name a segmentation in `cells_key`.")
-    return keys, None
 
 
 def _carried(batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: str | None, planes: dict) -> Columns:
@@ -90,7 +53,7 @@ def _carried(batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: 
             weight * batch.frame[axis].to_numpy(float) for axis, weight in zip("xyz", weights, strict=False) if weight
         )
         plane = sum(axes, np.full(len(batch.frame), weights[3] + 1e-6))
-        columns["plane"] = np.floor(np.nan_to_num(plane, nan=-1)).clip(-1, 2**15 - 1).astype(np.int16)
+        columns["plane"] = np.floor(np.nan_to_num(plane, nan=-1)).clip(-(2**15), 2**15 - 1).astype(np.int16)
     return columns
 
 
@@ -103,7 +66,8 @@ def _planes(sdata: SpatialData, slide: Slide, keys: list[str]) -> dict[str, np.n
         return {key: np.zeros(4) for key in slide.keys}
     if len(volumes) > 1 or any("z" not in points.columns for points in slide.points.values()):
         raise ValueError(
-            f"The 3D labels {listed(volumes)} must be one element, and the points must have a z coordinate."
+            f"The 3D labels {listed(volumes)} must be one element, and the points must have a z coordinate. If "
+            "the planes are channels, or z is not known, pass one plane as 2D labels."
         )
     theirs, planes = matrices(sdata.labels[volumes[0]]), {}
     for key, points in slide.points.items():
@@ -121,10 +85,6 @@ def _unique_names(names: list[pd.Index], keys: list[str], n_own: int) -> list[pd
     suffixed = [one + f"_{key}" for one, key in zip(names, keys, strict=True)]
     own = suffixed[:n_own] if clash(names[:n_own]) else names[:n_own]
     return own + (suffixed[n_own:] if clash(own + names[n_own:]) else names[n_own:])
-
-
-def _extent(low: Sequence[float], high: Sequence[float]) -> str:
-    return f"x {low[0]:,.0f} to {high[0]:,.0f}, y {low[1]:,.0f} to {high[1]:,.0f} µm"
 
 
 class Segments:
@@ -146,7 +106,7 @@ class Segments:
         found_nothing = [one.key for one in results(sdata) if one.step == "tl.find_cells" and not one.names]
         wanted = [key for key in wanted if key in sdata or key not in found_nothing]
         extra_keys = resolve(wanted, [*sdata.shapes, *sdata.labels], [], "extra_cells_key") if wanted else []
-        if set(extra_keys) & set(keys) or any(_is_class_map(sdata, key) for key in extra_keys):
+        if set(extra_keys) & set(keys) or any(is_class_map(sdata, key) for key in extra_keys):
             raise ValueError(
                 "`extra_cells_key` must name cells other than those of `cells_key`, and no map of classes."
             )
@@ -191,9 +151,11 @@ class Segments:
 
         extra = np.arange(len(ids)) > cell[:n_segments].max(initial=-1)
         self.cells = Segmentation(cell.astype(np.int32), hulls, extra, finders, nuclear_only)
-        self._bounds = bounds_of(hulls[:n_segments][np.isfinite(hulls[:n_segments, 0])])
+        self._own_hulls = fit.filled(hulls[:n_segments])
         if n_own:
-            self._check_place(sources[:n_own] if column is None else [])
+            made = makers(sdata)
+            theirs = [one for one in self.elements if one.key not in made]
+            self._check_fit(*([one for one in theirs if one.key in some] for some in (keys, extra_keys)))
         #: By cell, the hull of its segments.
         self.hulls = merge_hulls(hulls, cell, len(ids))
         if column or nuclear_only:
@@ -214,27 +176,23 @@ class Segments:
             return read_labels(sdata, key, self.slide.frame, several=several)
         return read_shapes(sdata.shapes[key], key, self.slide.frame.to_microns(sdata.shapes[key], key))
 
-    def _check_place(self, elements: list[ElementSource]) -> None:
-        if not len(self._bounds):
-            raise ValueError(f"There is no cell in {self.source}. Name another segmentation.")
-        if (
-            not ((self._bounds[:, :2] <= self.tiles.high[:2] + 1) & (self._bounds[:, 2:] >= self.tiles.low[:2]))
-            .all(axis=1)
-            .any()
-        ):
+    def _check_fit(self, own: list[ElementSource], extra: list[ElementSource]) -> None:
+        fit.check_has_cells(self._own_hulls, self.source)
+        for group in filter(None, [own, *([one] for one in extra)]):
+            fit.check_elements(group, self.tiles)
+        if not fit.meets(self._own_hulls, self.tiles):
             self.check_holds_molecules(0)
-        for one in elements:
-            filled = np.isfinite(one.hulls[:, 0])
-            cell_ids.check_sizes(bounds_of(one.hulls[filled]), one.names[filled], repr(one.key))
+        for one in own:
+            fit.check_outlines(one)
+        if not self.slide.units.stated:
+            fit.check_not_pixels(self._own_hulls, self.tiles, self.source)
 
     def check_holds_molecules(self, n_segmented: float) -> None:
         """Refuse a segmentation that holds no molecule."""
         if not n_segmented:
             raise ValueError(
                 f"No {'nuclear ' * self.cells.nuclear_only}molecule lies in a cell of {self.source}: the two do not "
-                "overlap. The cells span "
-                f"{_extent(self._bounds[:, :2].min(axis=0), self._bounds[:, 2:].max(axis=0))} and the molecules "
-                f"{_extent(self.tiles.low, self.tiles.high)}. Check their transformations and `microns_per_unit`."
+                f"overlap. {fit.extents(self._own_hulls, self.tiles)}"
             )
 
     def add_found(self, polygons: np.ndarray) -> None:
