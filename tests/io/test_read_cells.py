@@ -77,7 +77,7 @@ OUTLINE_FILES = {
     "planes_by_cell.csv": (pd.concat([VERTICES, INNER]).sort_index(kind="stable").loc[IDS].to_csv, IDS),
     "two_planes.csv": (pd.concat([VERTICES, INNER]).rename_axis("poly_ID").to_csv, IDS),
     "feature_data_0.hdf5": (lambda path: write_merscope_cells(path, BOXES), IDS),
-    "centres.csv": (CENTRES.rename_axis("cell_id").to_csv, IDS),
+    "centres.csv": (pd.concat([CENTRES, CENTRES.sum().to_frame("Total").T]).rename_axis("cell_id").to_csv, IDS),
     "centroids.parquet": (CENTRES.add_suffix("_centroid").assign(cell_area=40.0, kind="T").to_parquet, IDS),
     "circles.parquet": (gpd.GeoDataFrame({"radius": 2.0}, IDS, geometry=BOXES.centroid).to_parquet, IDS),
 }

@@ -42,6 +42,8 @@ def read_as(path: str | Path, kind: str) -> Iterator[None]:
         yield
     except PermissionError:
         raise
+    except MemoryError as error:
+        raise ValueError(f"{path} does not fit in memory, or is damaged. ({error})") from None
     except Exception as error:
         detail = ascii(str(error)[:300])[1:-1]
         raise ValueError(f"{path} is cut short, damaged or not {kind}. Copy or save it again. ({detail})") from None

@@ -83,11 +83,11 @@ def _checked(image: np.ndarray, path: Path) -> np.ndarray:
     if image.ndim not in (2, 3) or not image.size or (image.ndim == 3 and image.shape[-1] in (2, 3, 4)):
         raise ValueError(f"{path} has the shape {image.shape}; a label image is (y, x) or (z, y, x), without colours.")
     is_whole = image.dtype.kind in "biu" or (image.dtype.kind == "f" and (image == np.rint(image)).all())
-    if not is_whole or image.min() < 0 or (highest := image.max()) >= 2**63:
+    if not is_whole or image.min() < 0 or (highest := float(image.max())) >= 2**63:
         raise ValueError(f"{path} is not a label image: its values must be whole numbers, with 0 for background.")
     if highest == 0:
         raise ValueError(f"{path} holds no cells: every pixel is 0.")
-    if int(highest) in (1, 255) and not ((image > 0) & (image < highest)).any():
+    if highest in (1, 255) and not ((image > 0) & (image < highest)).any():
         raise ValueError(f"{path} is a two-valued mask. Give each cell its own number, as skimage.measure.label does.")
     return image.astype(np.uint32 if highest < 2**32 else np.uint64) if image.dtype.kind == "f" else image
 

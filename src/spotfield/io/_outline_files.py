@@ -1,7 +1,6 @@
 """The files in which segmenters save outlines or centres, each as a table."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +58,9 @@ def _is_qupath_cell(feature: dict[str, Any]) -> bool:
 
 def _shape(geometry: dict[str, Any] | None) -> shapely.Geometry | None:
     """None for an outline of too few vertices, as Baysor writes for its smallest cells."""
-    with suppress(ValueError, shapely.errors.GEOSException):
-        return shapely.geometry.shape(geometry) if geometry else None
-    return None
+    if not geometry or (geometry["type"] == "Polygon" and len((geometry["coordinates"] or [[]])[0]) < 3):
+        return None
+    return shapely.geometry.shape(geometry)
 
 
 def _read_merscope(path: Path) -> list[tuple[str, shapely.Polygon]]:

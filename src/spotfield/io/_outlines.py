@@ -16,7 +16,7 @@ from spotfield.io._formats import named_columns
 from spotfield.io._outline_files import read_geometries
 from spotfield.io._pieces import SAVED_INDEX, parquet_files
 from spotfield.io._tables import read_frame
-from spotfield.io._values import to_numbers
+from spotfield.io._values import TOTALS, to_numbers
 
 _CELL_IDS = ("cell_id", "EntityID", "cell", "poly_ID", "polygon_id", "instance_id")
 _ANY_IDS = ("id", "label_id")
@@ -169,7 +169,8 @@ def _circles(centres: gpd.GeoSeries, frame: pd.DataFrame, path: Path) -> gpd.Geo
         radii = _numbers(frame, name, path)
     elif name := find_column(frame.columns, ["area", "cell_area"]):
         radii = np.sqrt(_numbers(frame, name, path).clip(0) / np.pi)
-    return gpd.GeoDataFrame({"radius": np.where(radii > 0, radii, np.nan)}, centres.index, geometry=centres.to_numpy())
+    circles = gpd.GeoDataFrame({"radius": np.where(radii > 0, radii, np.nan)}, centres.index, geometry=centres.array)
+    return circles[~circles.index.astype(str).str.casefold().isin(TOTALS)]
 
 
 def _one_for_each_cell(outlines: gpd.GeoSeries, path: Path) -> gpd.GeoSeries:

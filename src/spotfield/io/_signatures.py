@@ -17,9 +17,8 @@ from spotfield.io._files import existing, read_as
 from spotfield.io._pieces import parquet_files
 from spotfield.io._tables import read_parquet
 from spotfield.io._text import find_table
-from spotfield.io._values import is_number, narrowest, to_numbers, to_text
+from spotfield.io._values import TOTALS, is_number, narrowest, to_numbers, to_text
 
-_TOTALS = ("total", "totals", "grand total", "sum")
 _REMARKS = r"(?i)remark|note|comment|description"
 
 
@@ -73,7 +72,7 @@ def read_signatures(path: str | os.PathLike[str]) -> pd.DataFrame | anndata.AnnD
     values = [to_numbers(columns[i][1][n_skipped:], columns[i][0], path, n_skipped).to_numpy() for i in numbers]
     frame = pd.DataFrame(np.column_stack(values), index if len(labels) > 1 else _plain(index), header)
 
-    is_total = [axis.get_level_values(0).str.casefold().isin(_TOTALS) for axis in frame.axes]
+    is_total = [axis.get_level_values(0).str.casefold().isin(TOTALS) for axis in frame.axes]
     if left_out := [*remarks, *frame.index[is_total[0]], *frame.columns[is_total[1]]]:
         logger.warning(f"Left out {listed(left_out)} of {path.name}: text or totals, not signatures.")
     frame = frame.loc[~is_total[0], ~is_total[1]]

@@ -8,6 +8,8 @@ import pyarrow.compute as pc
 
 from spotfield._core.molecules.vendors import PRINTED_BYTES
 
+#: What spreadsheets call a row or column of sums.
+TOTALS = ("total", "totals", "grand total", "sum")
 _NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"])
 
 

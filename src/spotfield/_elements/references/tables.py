@@ -121,7 +121,10 @@ def _widened(frame: pd.DataFrame, row_genes: pd.Index, groupby: str | None) -> p
             f"The signatures have several rows for {pairs.index[pairs.index.duplicated()][0]}. Average them, so that "
             "each type and gene has one."
         )
-    return pairs.unstack(fill_value=0).loc[pairs.index.unique(0)]
+    wide = pairs.unstack(fill_value=0).loc[pairs.index.unique(0)]
+    if n_absent := wide.size - len(pairs):
+        logger.warning(f"{n_absent:,} of {wide.size:,} pairs of a type and a gene have no row, and are taken as 0.")
+    return wide
 
 
 def _only(names: list[str]) -> str | None:
