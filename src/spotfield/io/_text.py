@@ -166,7 +166,7 @@ def _head(path: Path) -> tuple[list[str], str]:
         head = head.rstrip(_NOT_ASCII)  # The cut may lie within a character.
     decoded = UnicodeDammit(head, user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
-    if decoded.contains_replacement_characters or "\0" in text[:_FIRST_CHARACTERS]:
+    if (head and decoded.contains_replacement_characters) or "\0" in text[:_FIRST_CHARACTERS]:
         raise ValueError(f"{path} is damaged or is not a table of text. Save it as parquet, or as CSV in UTF-8.")
     *lines, rest = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
     if not is_cut and len(lines) < _HEAD_LINES:
