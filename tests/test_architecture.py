@@ -16,7 +16,7 @@ ROOMS = [
     "_settings",
     *(f"_core.{name}" for name in ("runtime", "geometry", "molecules", "field", "vectors", "signatures")),
     *(f"_core.{name}" for name in ("type_map", "domains", "cells", "simulate")),
-    *(f"_elements.{name}" for name in ("store", "points", "maps", "references", "segmentation")),
+    *(f"_elements.{name}" for name in ("store", "points", "maps", "references", "segmentation", "views")),
     *("pp", "tl", "get", "metrics", "_report", "pl", "io", "datasets", "_cli"),
 ]
 MODULES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}

@@ -1,1 +1,6 @@
-"""The HTML report, built on the public calls alone: `_sections` gathers what it says, and `_page` lays it out."""
+"""The HTML report and its explorer.
+
+`samples` finds what belongs to each sample, and `survey` reads it once. From that `layers` packs the map's data,
+`classes` describes the types and domains, and `doubts` says what to check. `page` fills the `templates`, whose scripts
+draw the map in Leaflet.
+"""

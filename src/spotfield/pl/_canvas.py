@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import to_rgba_array
@@ -22,6 +23,7 @@ LABEL_PITCH = 0.15
 
 _LABEL_SIZE = 8
 _LEGEND_ROWS = 30
+_WIDE_INCHES, _LETTER_INCHES = 8.0, 0.065
 
 
 @contextmanager
@@ -57,16 +59,23 @@ def _fit(figure: Figure) -> None:
     figure.set_size_inches(*content.size)
 
 
-def legend(ax: Axes, colors: Mapping[str, str]) -> None:
-    """Name each colour, in columns to the right of the axes."""
-    if not colors:
+def legend(
+    ax: Axes, colors: Mapping[str, str], marks: Mapping[str, Artist] | None = None, *, below: bool = False
+) -> None:
+    """Name each colour and any other `marks`, in columns to the right of the axes, or under wide ones."""
+    names = [*colors, *(marks or ())]
+    if not names:
         return
+    width, height = ax.bbox.size / ax.figure.dpi
+    anchor, n_columns = (1.02, 1.0), math.ceil(len(names) / _LEGEND_ROWS)
+    if below or (width > _WIDE_INCHES and LABEL_PITCH * len(names) > height):
+        anchor, n_columns = (0, -0.6 / height), max(int(width / (0.5 + _LETTER_INCHES * max(map(len, names)))), 1)
     drawn = ax.legend(
-        [Patch(facecolor=color) for color in colors.values()],
-        list(colors),
+        [*(Patch(facecolor=color) for color in colors.values()), *(marks or {}).values()],
+        names,
         loc="upper left",
-        bbox_to_anchor=(1.02, 1),
-        ncols=math.ceil(len(colors) / _LEGEND_ROWS),
+        bbox_to_anchor=anchor,
+        ncols=n_columns,
         fontsize=_LABEL_SIZE,
         frameon=False,
         borderaxespad=0,

@@ -15,10 +15,10 @@ from spotfield._core.runtime.checks import as_seed, listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.clusters import Clusters, sample_of
 from spotfield._elements.store.lookup import results
-from spotfield.pl import _canvas
+from spotfield._elements.views.view import View, Zoom
+from spotfield.pl import _canvas, _view
+from spotfield.pl._classes import Classes, chosen_colors
 from spotfield.pl._embedding import Basis, embedded
-from spotfield.pl._maps import Classes, chosen_colors
-from spotfield.pl._view import View, Zoom
 
 _MOST_GENES = 50
 
@@ -157,7 +157,7 @@ class _Pages:
                 self.classes.draw(pixels, color)
             pixels.set_title("pixels on the map")
             for ax in (places, pixels):
-                self.view.frame(ax, "white")
+                _view.frame(ax, self.view, "white")
             self._draw_profile(profile, name)
             rows, coords, method = self.embedding
             _canvas.dots(layout, coords, self.groups[rows], color)

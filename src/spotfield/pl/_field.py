@@ -1,10 +1,12 @@
 """The density, its local maxima and their thresholds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import LogLocator, NullFormatter
 from scipy import sparse
 from spatialdata import SpatialData
@@ -17,13 +19,15 @@ from spotfield._elements.maps.class_maps import placed
 from spotfield._elements.maps.clusters import Clusters, sample_of
 from spotfield._elements.maps.fields import Field, find_field
 from spotfield._elements.references.matching import gene_positions
+from spotfield._elements.store.frame import Frame
 from spotfield._elements.store.lookup import made_by, results
 from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import Record
-from spotfield.pl import _canvas
-from spotfield.pl._view import View, Zoom, titled
+from spotfield._elements.views.view import View, Zoom
+from spotfield.pl import _canvas, _overlays, _view
 
 _HISTOGRAM_VECTORS = 20_000
+_COLORED_BY = {"cell_type": "cell type", "total": "total density", "neighbor_density": "density of their neighbours"}
 
 
 def density(
@@ -33,6 +37,10 @@ def density(
     gene: str | None = None,
     zoom: Zoom = None,
     z: float | None = None,
+    image_key: str | None = None,
+    channel: str | int | None = None,
+    genes: str | Sequence[str] | None = None,
+    cells_key: str | None = None,
     vmax: float | None = None,
     cmap: str = "magma",
     scale_bar: bool = True,
@@ -52,6 +60,8 @@ def density(
         The part to show, as (min x, min y, max x, max y) in µm.
     z
         The height in µm of one plane of a 3D field. By default the planes are summed.
+    image_key, channel, genes, cells_key
+        As in :func:`~spotfield.pl.cell_types`. An image shows through where the density is low.
     vmax
         The top of the colour scale. By default the 99.5th percentile of the pixels above zero.
     cmap
@@ -72,30 +82,38 @@ def density(
     """
     check_positive(vmax=vmax)
     field = find_field(sdata, density_key, strict=False)
-    array, grid = _layer(sdata, field, gene)
+    array, grid, frame = _layer(sdata, field, gene)
     view = View.on(grid, zoom)
     pixels, extent = view.read(array, grid, z, lambda planes: planes.sum(axis=0))
     if vmax is None:
         vmax = float(np.percentile(pixels[pixels > 0], 99.5)) if pixels.any() else 1.0
-    with _canvas.panel(ax, view.size) as ax:
+    with _canvas.panel(ax, _view.panel_size(view)) as ax:
         image = ax.imshow(pixels, extent=extent, cmap=cmap, vmin=0, vmax=vmax)
-        ax.set_title(titled(density_key if gene is None else str(gene), grid, z), **_canvas.PLAIN)
-        view.frame(ax, image.cmap(0), scale_bar)
-        _canvas.colorbar(ax, image, "molecules per pixel")
+        background = image.cmap(0)
+        if image_key is not None:
+            image.set_alpha(0.85 * np.sqrt((pixels / vmax).clip(0, 1)))
+        _overlays.draw_image(ax, sdata, image_key, channel, frame, view, background)
+        _overlays.draw_outlines(ax, sdata, cells_key, frame, view, background)
+        marks = _overlays.draw_genes(ax, sdata, genes, field, view, z, background)
+        _view.frame(ax, view, background, scale_bar)
+        _view.set_title(ax, density_key, "density", grid, z, words=None if gene is None else f"Density of {gene}")
+        _canvas.colorbar(ax, ScalarMappable(image.norm, image.cmap), "molecules per pixel")
+        _canvas.legend(ax, {}, marks, below=True)
     return ax
 
 
-def _layer(sdata: SpatialData, field: Field, gene: str | None) -> tuple[Any, Any]:
-    """A lazy array of the total or of one gene, and its grid."""
+def _layer(sdata: SpatialData, field: Field, gene: str | None) -> tuple[Any, Any, Frame]:
+    """A lazy array of the total or of one gene, with its grid and frame."""
     key = field.key if gene is None else field.vector_field
     if key is not None and key in made_by(sdata, field.record):
         image = finest(sdata.images[key])
         channel = 0 if gene is None else gene_positions([gene], image.coords["c"].values.tolist())[0]
-        return image.data[channel], placed(sdata.images[key], key, field.record.geometry)[0]
+        return image.data[channel], *placed(sdata.images[key], key, field.record.geometry)
     if gene is None:
         raise ValueError(f"The image {key!r} is gone. Run `pp.density` again.")
-    tiles = field.open(sdata)[1]
-    return lazy_field(tiles, field.grid, field.bandwidth)[gene_positions([gene], tiles.genes)[0]], field.grid
+    slide, tiles = field.open(sdata)
+    layer = lazy_field(tiles, field.grid, field.bandwidth)[gene_positions([gene], tiles.genes)[0]]
+    return layer, field.grid, slide.frame
 
 
 def maxima(
@@ -104,6 +122,9 @@ def maxima(
     maxima_key: str = "maxima",
     color: str | None = None,
     zoom: Zoom = None,
+    image_key: str | None = None,
+    channel: str | int | None = None,
+    cells_key: str | None = None,
     size: float | None = None,
     legend: bool = True,
     scale_bar: bool = True,
@@ -122,6 +143,8 @@ def maxima(
         there are clusters, and otherwise the total. Maxima with no type are grey.
     zoom
         The part to show, as (min x, min y, max x, max y) in µm.
+    image_key, channel, cells_key
+        As in :func:`~spotfield.pl.cell_types`.
     size
         The area of a dot in points². By default it follows their number.
     legend
@@ -145,7 +168,7 @@ def maxima(
     coords = np.asarray(result.table.obsm["spatial"])[rows]
     view = View.around(coords, zoom)
     seen = view.holds(coords)
-    with _canvas.panel(ax, view.size) as ax:
+    with _canvas.panel(ax, _view.panel_size(view)) as ax:
         if color in ("cell_type", "cluster"):
             clusters = Clusters.of(sdata, result)
             shown = _canvas.dots(ax, coords[seen], clusters.groups(color)[rows][seen], clusters.colors(color), size)
@@ -157,8 +180,12 @@ def maxima(
             dots = ax.scatter(*coords[order, :2].T, c=values[order], vmin=0, cmap="viridis", **style)
             if legend:
                 _canvas.colorbar(ax, dots, unit)
-        ax.set_title(f"{maxima_key}: {color}", **_canvas.PLAIN)
-        view.frame(ax, "white", scale_bar)
+        if (circles := sdata.shapes.get(result.table.obs["region"][rows].iloc[0])) is not None:
+            frame = Frame.of(circles, np.eye(4))
+            _overlays.draw_image(ax, sdata, image_key, channel, frame, view, "white")
+            _overlays.draw_outlines(ax, sdata, cells_key, frame, view, "white")
+        _view.frame(ax, view, "white", scale_bar)
+        _view.set_title(ax, maxima_key, "maxima", words=f"Local maxima by {_COLORED_BY.get(color, color)}")
     return ax
 
 

@@ -1,21 +1,20 @@
 """Maps of cell types and domains."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 from spatialdata import SpatialData
 
-from spotfield._core.runtime.checks import listed
-from spotfield._elements.maps.class_maps import ClassMap, read_class_map
+from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.type_maps import in_tree_order
-from spotfield.pl import _canvas
-from spotfield.pl._view import View, Zoom, commonest_label, titled
+from spotfield._elements.views.classes import field_of
+from spotfield._elements.views.view import View, Zoom
+from spotfield.pl import _canvas, _overlays, _view
+from spotfield.pl._classes import Classes, as_bytes, chosen_colors
 
-_MUTED = "#80808050"
+# A map lets this much of an image through, and fades as far behind molecules.
+_SHEER = 0.5
 
 
 def cell_types(
@@ -25,6 +24,11 @@ def cell_types(
     groups: str | Sequence[str] | None = None,
     zoom: Zoom = None,
     z: float | None = None,
+    image_key: str | None = None,
+    channel: str | int | None = None,
+    genes: str | Sequence[str] | None = None,
+    cells_key: str | None = None,
+    alpha: float | None = None,
     palette: Mapping[str, str] | None = None,
     background: str = "black",
     legend: bool = True,
@@ -33,7 +37,8 @@ def cell_types(
 ) -> Axes:
     """Draw a cell-type map.
 
-    A map wider than 2,048 pixels is thinned to that; `zoom` shows the detail.
+    A map wider than 2,048 pixels is thinned to that; `zoom` shows the detail. Where a cell would be too small to see,
+    those of the rarest types are drawn as dots.
 
     Parameters
     ----------
@@ -47,6 +52,16 @@ def cell_types(
         The part to show, as (min x, min y, max x, max y) in µm.
     z
         The height in µm of one plane of a 3D map. By default each pixel shows its commonest type over all planes.
+    image_key
+        An image to draw on, in any coordinate system that it shares with the map.
+    channel
+        The name of its channel. By default red, green and blue if it has those, else DAPI, else the first.
+    genes
+        Genes whose molecules to draw as dots. Of more than 200,000 in view, a random share is drawn.
+    cells_key
+        Shapes whose outlines to draw, such as ``"sparcle_cells"``.
+    alpha
+        The map's opacity. By default 0.5 with an image or genes, and otherwise 1.
     palette
         Colours by name, in place of those stored with the map.
     background
@@ -66,15 +81,21 @@ def cell_types(
     --------
     >>> sf.pl.cell_types(sdata)
     >>> sf.pl.cell_types(sdata, groups=["Oligo.1", "PC.CA1.1"], zoom=(500, 400, 900, 700))
+    >>> sf.pl.cell_types(sdata, zoom=(500, 400, 700, 550), image_key="dapi", genes="Plp1", cells_key="sparcle_cells")
     """
     class_map = read_class_map(sdata, labels_key, strict=False)
     view = View.on(class_map.grid, zoom)
     colors = chosen_colors(class_map.colors, groups, palette)
-    with _canvas.panel(ax, view.size) as ax:
-        shown = Classes.read(class_map, view, z).draw(ax, colors)
-        view.frame(ax, background, scale_bar)
-        names = in_tree_order(class_map, list(shown)) if legend else []
-        _canvas.legend(ax, {class_map.captions[name]: shown[name] for name in names})
+    with _canvas.panel(ax, _view.panel_size(view)) as ax:
+        shown = Classes.read(class_map, view, z).draw(ax, colors, _opacity(alpha, image_key, genes))
+        _overlays.draw_image(ax, sdata, image_key, channel, class_map.frame, view, background)
+        _overlays.draw_outlines(ax, sdata, cells_key, class_map.frame, view, background)
+        marks = _overlays.draw_genes(ax, sdata, genes, field_of(class_map), view, z, background)
+        _view.frame(ax, view, background, scale_bar)
+        _view.set_title(ax, labels_key, "cell_types", class_map.grid, z)
+        if legend:
+            captions = class_map.captions
+            _canvas.legend(ax, {captions[name]: shown[name] for name in in_tree_order(class_map, list(shown))}, marks)
     return ax
 
 
@@ -86,6 +107,11 @@ def domains(
     groups: str | Sequence[str] | None = None,
     zoom: Zoom = None,
     z: float | None = None,
+    image_key: str | None = None,
+    channel: str | int | None = None,
+    genes: str | Sequence[str] | None = None,
+    cells_key: str | None = None,
+    alpha: float | None = None,
     palette: Mapping[str, str] | None = None,
     background: str = "black",
     legend: bool = True,
@@ -108,6 +134,8 @@ def domains(
         The part to show, as (min x, min y, max x, max y) in µm.
     z
         The height in µm of one plane of a 3D map. By default each pixel shows its commonest domain over all planes.
+    image_key, channel, genes, cells_key, alpha
+        As in :func:`~spotfield.pl.cell_types`.
     palette
         Colours by name, in place of those stored with the map.
     background
@@ -132,51 +160,23 @@ def domains(
     cells = None if labels_key is None else read_class_map(sdata, labels_key, strict=False)
     view = View.on(class_map.grid, zoom)
     colors = chosen_colors(class_map.colors, groups, palette)
-    with _canvas.panel(ax, view.size) as ax:
-        shown = Classes.read(class_map, view, z).draw(ax, colors)
+    with _canvas.panel(ax, _view.panel_size(view)) as ax:
+        shown = Classes.read(class_map, view, z).draw(ax, colors, _opacity(alpha, image_key, genes), dots=False)
         if cells is not None:
-            labels, extent = view.read(cells.array.data, cells.grid, z, commonest_label)
-            veil = _as_bytes([(background, 0.7), "none"])
-            ax.imshow(veil[(labels > 0).view(np.uint8)], extent=extent, interpolation="nearest")
-        view.frame(ax, background, scale_bar)
-        _canvas.legend(ax, shown if legend else {})
+            types = Classes.read(cells, view, z)
+            veil = as_bytes([(background, 0.7), "none"])
+            ax.imshow(veil[(types.pixels > 0).view(np.uint8)], extent=types.extent, interpolation="nearest")
+        _overlays.draw_image(ax, sdata, image_key, channel, class_map.frame, view, background)
+        _overlays.draw_outlines(ax, sdata, cells_key, class_map.frame, view, background)
+        marks = _overlays.draw_genes(ax, sdata, genes, field_of(class_map), view, z, background)
+        _view.frame(ax, view, background, scale_bar)
+        _view.set_title(ax, domains_key, "domains", class_map.grid, z)
+        if legend:
+            _canvas.legend(ax, shown, marks)
     return ax
 
 
-def chosen_colors(
-    colors: Mapping[str, str], groups: str | Sequence[str] | None, palette: Mapping[str, str] | None = None
-) -> dict[str, str]:
-    """The colours of the names that a user chose to see."""
-    wanted = list(colors) if groups is None else [str(name) for name in np.atleast_1d(groups)]
-    if unknown := [name for name in wanted if name not in colors]:
-        raise ValueError(f"There is no {listed(unknown)}. The choices are: {listed(list(colors), 100)}.")
-    own = {str(name): color for name, color in (palette or {}).items()}
-    return {name: own.get(name, colors[name]) for name in wanted}
-
-
-@dataclass
-class Classes:
-    """The pixels of a map that are in view, as positions in `names`; -1 is background."""
-
-    rows: np.ndarray
-    names: list[str]
-    extent: tuple[float, float, float, float]
-    title: str
-
-    @classmethod
-    def read(cls, class_map: ClassMap, view: View, z: float | None = None) -> "Classes":
-        labels, extent = view.read(class_map.array.data, class_map.grid, z, commonest_label)
-        rows = pd.Index(list(class_map.names)).get_indexer(labels.ravel().astype(np.int64)).reshape(labels.shape)
-        return cls(rows, list(class_map.names.values()), extent, titled(class_map.key, class_map.grid, z))
-
-    def draw(self, ax: Axes, colors: Mapping[str, str]) -> dict[str, str]:
-        """Paint the classes that have `colors`, and the others grey. Returns the colours of those in view."""
-        lookup = _as_bytes([*(colors.get(name, _MUTED) for name in self.names), "none"])
-        ax.imshow(lookup[self.rows], extent=self.extent, interpolation="nearest")
-        ax.set_title(self.title, **_canvas.PLAIN)
-        present = {self.names[row] for row in pd.unique(self.rows.ravel()) if row >= 0}
-        return {name: color for name, color in colors.items() if name in present}
-
-
-def _as_bytes(colors: list) -> np.ndarray:
-    return np.rint(np.array([to_rgba(color) for color in colors]) * 255).astype(np.uint8)
+def _opacity(alpha: float | None, *others: object) -> float:
+    if alpha is not None and not 0 <= alpha <= 1:
+        raise ValueError(f"`alpha` must lie between 0 and 1, not {alpha!r}.")
+    return alpha if alpha is not None else _SHEER if any(one is not None for one in others) else 1

@@ -23,8 +23,8 @@ from spotfield._elements.points.slide import partitions
 from spotfield._elements.references.matching import gene_positions
 from spotfield._elements.store.frame import Frame, apply
 from spotfield._elements.store.results import find
-from spotfield.pl import _canvas
-from spotfield.pl._view import View, Zoom
+from spotfield._elements.views.view import View, Zoom
+from spotfield.pl import _canvas, _overlays, _view
 
 _DEFAULT_SIDE = 120.0
 _MOST_TRANSCRIPTS = 1_000_000
@@ -36,6 +36,8 @@ def assignments(
     *,
     sparcle_key: str = "sparcle",
     zoom: Zoom = None,
+    image_key: str | None = None,
+    channel: str | int | None = None,
     legend: bool = True,
     scale_bar: bool = True,
     ax: Axes | None = None,
@@ -53,6 +55,8 @@ def assignments(
     zoom
         The part to show, as (min x, min y, max x, max y) in µm, with at most a million transcripts. By default
         the square of 120 µm whose cells hold most molecules.
+    image_key, channel
+        As in :func:`~spotfield.pl.cell_types`.
     legend
         Explain the marks.
     scale_bar
@@ -77,7 +81,8 @@ def assignments(
     if zoom is None:
         zoom = _busiest_square(centres, np.ravel(result.table.X.sum(axis=1)))
     view = View.around(centres, zoom)
-    to_microns = Frame.of(outlines, np.eye(4)).to_microns(points, points_key)
+    frame = Frame.of(outlines, np.eye(4))
+    to_microns = frame.to_microns(points, points_key)
     parts = partitions(points, ["x", "y", "sparcle_cell", "sparcle_status"])
     seen = _at_most_a_million([task(_in_view, part, matrix=to_microns, view=view) for part in parts])
     coords, cell = seen[["x", "y"]].to_numpy(), result.table.obs_names.get_indexer(seen["sparcle_cell"])
@@ -89,7 +94,7 @@ def assignments(
     near = outlines.geometry.cx[view.left : view.right, view.top : view.bottom]
     rows = pd.Index(result.table.obs["cell_id"]).get_indexer(near.index)
     size = _canvas.dot_style(len(coords))["s"]
-    with _canvas.panel(ax, view.size) as ax:
+    with _canvas.panel(ax, _view.panel_size(view)) as ax:
         rings = [shapely.get_coordinates(outline) for outline in near]
         ax.add_collection(PolyCollection(rings, facecolors="none", edgecolors=palette[rows % _CELL_COLORS], lw=0.7))
         lines = np.stack([coords[moved], centres[cell[moved]]], axis=1)
@@ -97,7 +102,8 @@ def assignments(
         ax.scatter(*coords[cell < 0].T, c="#999999", marker="x", s=size, linewidths=0.4, rasterized=True)
         ax.scatter(*coords[stayed].T, c="black", **_canvas.dot_style(len(coords), size / 2))
         ax.scatter(*coords[moved].T, c=colors[moved], **_canvas.dot_style(len(coords), size))
-        view.frame(ax, "white", scale_bar)
+        _overlays.draw_image(ax, sdata, image_key, channel, frame, view, "white")
+        _view.frame(ax, view, "white", scale_bar)
         if legend:
             marks = [
                 Line2D([], [], color="black", marker=".", linestyle="", label="segmented"),

@@ -9,16 +9,16 @@ from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba_array
-from matplotlib_scalebar.scalebar import ScaleBar
 from scipy.spatial.transform import Rotation
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import check_positive
 from spotfield._core.runtime.tasks import progress_bar
 from spotfield._elements.maps.meshes import map_surfaces, read_volume
+from spotfield._elements.views.view import View, Zoom
 from spotfield._settings import logger
 from spotfield.pl import _canvas
-from spotfield.pl._view import View, Zoom
+from spotfield.pl._view import add_scale_bar
 
 # On a wider view a cell is a few pixels.
 _DEFAULT_SIDE = 300.0
@@ -84,7 +84,8 @@ def rotating_view(
     with _canvas.panel(None, tuple(6.5 * np.array([width, height]) / max(width, height))) as ax:
         drawn = ax.add_collection(PolyCollection([], linewidths=0.3))
         ax.set(xlim=(-width, width), ylim=(-height, height), aspect=1, xticks=[], yticks=[], facecolor="black")
-        ax.add_artist(ScaleBar(1, "um", location="lower right", color="white", frameon=False, border_pad=0.4))
+        add_scale_bar(ax)
+        ax.set_xlabel(" ", labelpad=20)  # room for the scale bar
         _canvas.legend(ax, {names[i - 1]: class_map.colors[names[i - 1]] for i in np.unique(mesh.classes)})
     writer, turns = PillowWriter(fps=n_frames / _SECONDS_A_TURN), np.arange(n_frames) * 2 * np.pi / n_frames
     Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -1,123 +1,65 @@
-"""The part of a slide that a picture shows, read at no more than the picture's resolution."""
+"""The panel that shows a part of the slide: its size, axes, scale bar and title."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-import dask.array as da
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
+from matplotlib.transforms import ScaledTranslation
 from matplotlib_scalebar.scalebar import ScaleBar
 
-from spotfield._core.geometry.grid import Grid, Window
-from spotfield._elements.store.rasters import computed
+from spotfield._core.geometry.grid import Grid
+from spotfield._elements.views.view import View
+from spotfield.pl import _canvas
 
-Zoom = Sequence[float] | None
-
-_MAX_SIDE = 2048
-_INCHES = 6.5
-
-
-@dataclass(frozen=True)
-class View:
-    """A rectangle of the slide, in µm."""
-
-    left: float
-    top: float
-    right: float
-    bottom: float
-
-    @classmethod
-    def of(cls, whole: Sequence[float], zoom: Zoom) -> Self:
-        """`zoom`, checked against the box `whole`, or that box itself."""
-        if zoom is None:
-            return cls(*whole)
-        if np.shape(zoom) != (4,) or not (np.isfinite(zoom).all() and zoom[0] < zoom[2] and zoom[1] < zoom[3]):
-            raise ValueError(f"`zoom` must be (min x, min y, max x, max y) in µm, not {zoom!r}.")
-        if zoom[0] >= whole[2] or zoom[2] <= whole[0] or zoom[1] >= whole[3] or zoom[3] <= whole[1]:
-            raise ValueError(
-                f"`zoom` lies outside the slide, which spans x {whole[0]:g} to {whole[2]:g} and "
-                f"y {whole[1]:g} to {whole[3]:g} µm."
-            )
-        return cls(*map(float, zoom))
-
-    @classmethod
-    def on(cls, grid: Grid, zoom: Zoom) -> Self:
-        return cls.of(grid.box(grid.whole), zoom)
-
-    @classmethod
-    def around(cls, coords: np.ndarray, zoom: Zoom) -> Self:
-        return cls.of([*(coords[:, :2].min(axis=0) - 10), *(coords[:, :2].max(axis=0) + 10)], zoom)
-
-    @property
-    def size(self) -> tuple[float, float]:
-        """Width and height of a panel with these proportions, in inches."""
-        width, height = self.right - self.left, self.bottom - self.top
-        return _INCHES * width / max(width, height), _INCHES * height / max(width, height)
-
-    def holds(self, coords: np.ndarray) -> np.ndarray:
-        x, y = coords[:, 0], coords[:, 1]
-        return (x >= self.left) & (x <= self.right) & (y >= self.top) & (y <= self.bottom)
-
-    def window(self, grid: Grid) -> Window:
-        """The pixels that the view touches."""
-        corners = (np.array([[self.left, self.top], [self.right, self.bottom]]) - grid.origin[:2]) / grid.pixel_size
-        left, top = np.floor(corners[0] + 1e-6).clip(0).astype(int).tolist()
-        right, bottom = np.minimum(np.ceil(corners[1]), grid.shape[:-3:-1]).astype(int).tolist()
-        return Window(top, bottom, left, right)
-
-    def read(
-        self, array: Any, grid: Grid, z: float | None, project: Callable[[np.ndarray], np.ndarray]
-    ) -> tuple[np.ndarray, tuple[float, float, float, float]]:
-        """Pixels of a lazy (z,) y, x array and their extent for `imshow`: one plane, or all of them projected."""
-        window = self.window(grid)
-        step = math.ceil(max(window.shape) / _MAX_SIDE)
-        array = da.asarray(array)
-        if z is not None:
-            array = array[plane_at(grid, z)]
-        array = array[..., window.top : window.bottom : step, window.left : window.right : step]
-        if array.ndim == 3:
-            array = array.rechunk({0: -1}).map_blocks(project, drop_axis=0, meta=np.empty((0, 0), array.dtype))
-        pixels = computed(array)
-        left, top = grid.box(window)[:2]
-        height, width = np.multiply(pixels.shape, step * grid.pixel_size)
-        return pixels, (left, left + width, top + height, top)
-
-    def frame(self, ax: Axes, background: Any, scale_bar: bool = True) -> None:
-        """Show this rectangle with y running down, as in an image."""
-        ax.set(xlim=(self.left, self.right), ylim=(self.bottom, self.top), aspect="equal", facecolor=background)
-        ax.set(xlabel="x (µm)", ylabel="y (µm)")
-        ax.tick_params(labelsize=8)
-        ax.grid(False)
-        if scale_bar:
-            ink = "black" if np.mean(to_rgb(background)) > 0.5 else "white"
-            style = {"color": ink, "box_color": background, "box_alpha": 0.7, "font_properties": {"size": 8}}
-            ax.add_artist(ScaleBar(1, "um", location="lower right", border_pad=0.4, **style))
+_SQUARE_INCHES, _LONGEST_INCHES = 36.0, 11.0
+_WORDS = {
+    "cell_types_states": "Cell states",
+    "cell_types_filtered": "Filtered cell types",
+    "cell_types": "Cell types",
+    "domains": "Tissue domains",
+    "density": "Density of molecules",
+    "maxima": "Local maxima",
+}
 
 
-def plane_at(grid: Grid, z: float) -> int:
-    """The index of the plane at a height in µm."""
-    if grid.ndim == 2:
-        raise ValueError("`z` chooses a plane of a 3D result, and this one is 2D. Leave it out, or run with `ndim=3`.")
-    low, high = grid.origin[2], grid.origin[2] + grid.planes * grid.pixel_size
-    if not low <= z <= high:
-        raise ValueError(f"`z` must lie between {low:g} and {high:g} µm, not {z!r}.")
-    return min(int((z - low) / grid.pixel_size), grid.planes - 1)
+def panel_size(view: View) -> tuple[float, float]:
+    """Width and height in inches of a panel with the view's proportions."""
+    scale = min(np.sqrt(_SQUARE_INCHES / (view.width * view.height)), _LONGEST_INCHES / max(view.width, view.height))
+    return scale * view.width, scale * view.height
 
 
-def commonest_label(stack: np.ndarray) -> np.ndarray:
-    """The label other than 0 that fills most planes at each pixel."""
-    best, previous = np.zeros((2, *stack.shape[1:]), stack.dtype)
-    longest, run = np.zeros((2, *stack.shape[1:]), np.int32)
-    for plane in np.sort(stack, axis=0):
-        run = np.where(plane == previous, run + 1, 1) * (plane != 0)
-        best = np.where(run > longest, plane, best)
-        longest, previous = np.maximum(run, longest), plane
-    return best
+def is_light(color: Any) -> bool:
+    return bool(np.mean(to_rgb(color)) > 0.5)
 
 
-def titled(name: str, grid: Grid, z: float | None) -> str:
-    """A title that says which part of a 3D result is shown."""
-    return name if grid.ndim == 2 else f"{name}, all planes" if z is None else f"{name}, z = {z:g} µm"
+def frame(ax: Axes, view: View, background: Any, scale_bar: bool = True) -> None:
+    """Show the view with y running down, as in an image."""
+    ax.set(xlim=(view.left, view.right), ylim=(view.bottom, view.top), aspect="equal", facecolor=background)
+    ax.set_xlabel("x (µm)", loc="left" if scale_bar else "center")
+    ax.set_ylabel("y (µm)")
+    ax.tick_params(labelsize=8)
+    ax.grid(False)
+    if scale_bar:
+        add_scale_bar(ax)
+
+
+def add_scale_bar(ax: Axes) -> None:
+    """Under the panel's right end, on the line of the axis label, where it hides no tissue."""
+    below = ax.transAxes + ScaledTranslation(0, -19 / 72, ax.figure.dpi_scale_trans)
+    place = {"location": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": below, "border_pad": 0, "pad": 0}
+    thickness = 3 / 72 * ax.figure.dpi / ax.bbox.height
+    style = {"frameon": False, "scale_loc": "left", "width_fraction": thickness, "font_properties": {"size": 9}}
+    ax.add_artist(ScaleBar(1, "um", color=ax.xaxis.label.get_color(), **place, **style))
+
+
+def set_title(
+    ax: Axes, key: str, kind: str, grid: Grid | None = None, z: float | None = None, *, words: str | None = None
+) -> None:
+    """Say what an element of some `kind` is, with whatever else its key tells, such as the sample, and the plane."""
+    kind = next((one for one in _WORDS if one.startswith(kind) and one in key), kind)
+    rest = key.replace(kind, " ").replace("_", " ").strip(" -")
+    title = (words or _WORDS[kind]) + (f": {rest}" if rest else "")
+    if grid is not None and grid.ndim == 3:
+        title += ", all planes" if z is None else f", z = {z:g} µm"
+    ax.set_title(title, **_canvas.PLAIN)

@@ -1,0 +1,33 @@
+"""The outlines of the cells in a view."""
+
+import numpy as np
+import shapely
+from spatialdata import SpatialData
+
+from spotfield._elements.store.frame import Frame, apply
+from spotfield._elements.store.keys import resolve
+from spotfield._elements.views.view import View
+
+
+def outlines_in(
+    sdata: SpatialData, key: str, frame: Frame, view: View, most: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The vertices in µm of the shapes in view, the number of each one's closed ring, and how many shapes are in view.
+
+    Of more than `most` shapes, those nearest the middle of them all are given.
+    """
+    shapes = sdata.shapes[resolve(key, list(sdata.shapes), [], "cells_key")[0]]
+    to_microns, geometry = frame.to_microns(shapes, key), shapes.geometry.to_numpy()
+    boxes = shapely.bounds(geometry)
+    centres = apply(to_microns, (boxes[:, :2] + boxes[:, 2:]) / 2)
+    radii = shapes["radius"].to_numpy() if "radius" in shapes else np.hypot(*(boxes[:, 2:] - boxes[:, :2]).T) / 2
+    reach = radii[:, None] * np.linalg.norm(to_microns[:2, :2], 2)
+    rows = np.flatnonzero(((centres + reach >= view.box[:2]) & (centres - reach <= view.box[2:])).all(axis=1))
+    if (n_in_view := len(rows)) > most:
+        distances = np.abs(centres[rows] - np.median(centres[rows], axis=0)).max(axis=1)
+        rows = np.sort(rows[np.argpartition(distances, most)[:most]])
+    chosen = geometry[rows]
+    is_circle = shapely.get_type_id(chosen) == shapely.GeometryType.POINT
+    chosen[is_circle] = shapely.buffer(chosen[is_circle], radii[rows][is_circle], quad_segs=4)
+    vertices, rings = shapely.get_coordinates(shapely.get_exterior_ring(shapely.get_parts(chosen)), return_index=True)
+    return apply(to_microns, vertices), rings, n_in_view

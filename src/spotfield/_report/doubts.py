@@ -1,0 +1,124 @@
+"""The checks at the top of the page, each with its outcome in plain words."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pandas as pd
+from spatialdata import SpatialData
+
+from spotfield import metrics
+from spotfield._report.classes import CellType
+from spotfield._report.fields import SQUARE_SIDE, Fields, OddField
+from spotfield._report.samples import Sample
+from spotfield._report.words import percent, some
+
+Outcome = Literal["doubt", "fine", "unchecked"]
+
+# Shares of molecules from which contamination may mislead: of all cells', and of one type's from one source.
+_MUCH_OVERALL, _MUCH_OF_PAIR = 0.1, 0.1
+
+
+@dataclass
+class Check:
+    topic: str
+    outcome: Outcome
+    text: str
+    sample: str = ""
+    types: dict[str, list[CellType]] = field(default_factory=dict)  # by what is wrong with them
+    fields: list[OddField] = field(default_factory=list)
+    table: pd.DataFrame | None = None  # the figures behind it, for the section on cells
+
+
+def check_types(types: list[CellType]) -> Check:
+    found = [one for one in types if one.share > 0]
+    if len(found) < 2:
+        text = "If you expect more, the data may be too small or too sparse to tell them apart, or the scale is wrong."
+        return Check("Cell types", "doubt", f"The whole map has {'one' if found else 'no'} cell type. {text}")
+    doubted = sorted((one for one in found if one.doubts), key=lambda one: -one.share)
+    if not doubted:
+        fits = " fits the reference," if any(one.fit >= 0 for one in found) else ""
+        return Check("Cell types", "fine", f"Every type{fits} has a marker of its own, and none has a low score.")
+    by_doubt: dict[str, list[CellType]] = {}
+    for one in doubted:
+        by_doubt.setdefault(one.doubts[0], []).append(one)
+    share = percent(sum(one.share for one in doubted))
+    text = f"{len(doubted)} of {len(found)}, on {share} of the map, should be judged by their markers."
+    return Check("Cell types", "doubt", text, types=by_doubt)
+
+
+def check_fields(sample: Sample, fields: Fields) -> Check:
+    topic, what = "Fields of view", "fields of view" if fields.named else f"squares of {SQUARE_SIDE} µm"
+    stand_in = "" if fields.named else " Squares stand in because the input names no fields."
+    if sample.field is None:
+        return Check(topic, "unchecked", "The molecules were not at hand.", sample.name)
+    if not fields.n_compared:
+        return Check(topic, "unchecked", f"There are too few {what} to compare.", sample.name)
+    if not fields.odd:
+        return Check(topic, "fine", f"None of {fields.n_compared} {what} stands out.{stand_in}", sample.name)
+    verb = "stands" if len(fields.odd) == 1 else "stand"
+    text = f"{len(fields.odd)} of {fields.n_compared} {what} {verb} out. That may be the tissue or the imaging."
+    return Check(topic, "doubt", text + stand_in, sample.name, fields=fields.odd)
+
+
+def check_contamination(sdata: SpatialData, sample: Sample) -> Check:
+    topic, record = "Contamination", sample.result("tl.decontaminate")
+    if record is None:
+        has_cells = sample.result("tl.sparcle") or sample.result("pp.count_transcripts")
+        text = "The cells were not cleaned of their neighbours' molecules." if has_cells else "No cells were counted."
+        return Check(topic, "unchecked", text, sample.name)
+    table = record.table
+    share = 1 - table.X.sum() / max(table.layers["before"].sum(), 1)
+    pairs = metrics.contamination(sdata, table_key=record.table_key).nlargest(8, "before")
+    pairs = pairs[pairs["before"] > 0]
+    text = (
+        f"{percent(share)} of the molecules in cells were judged to be a neighbour's, and left out of the clean counts."
+    )
+    if worst := [
+        f"{_titled(one.target)} ({percent(one.before)} from {_titled(one.source)})"
+        for one in pairs.itertuples()
+        if one.before >= _MUCH_OF_PAIR
+    ]:
+        text += f" Worst hit: {some(worst, 3)}. A neighbour's marker in such cells is no finding."
+    shown = pairs.assign(target=pairs["target"].map(_titled), source=pairs["source"].map(_titled))
+    return Check(topic, "doubt" if worst or share >= _MUCH_OVERALL else "fine", text, sample.name, table=shown)
+
+
+def _titled(name: object) -> str:
+    return f"Type {name}" if str(name).isdigit() else str(name)
+
+
+def check_reassignment(sdata: SpatialData, sample: Sample) -> Check:
+    topic, record = "Reassignment", sample.result("tl.sparcle")
+    if record is None:
+        return Check(topic, "unchecked", "No molecules were reassigned to cells.", sample.name)
+    try:
+        report = metrics.reassignment_report(sdata, key=record.key)
+    except ValueError as error:
+        return Check(topic, "unchecked", f"It could not be compared with the nearest cell. {error}", sample.name)
+    before, ours, nearest = (report.loc[name] for name in ("segmented", "sparcle", "nearest"))
+    gain = f"It raised the molecules that have a cell from {percent(before['share_assigned'])} to "
+    gain += f"{percent(ours['share_assigned'])}"
+    lead = nearest["spurious_coexpression"] - ours["spurious_coexpression"]
+    outcome: Outcome = "fine" if lead > ours["margin_of_error"] else "doubt" if ours["n_pairs"] else "unchecked"
+    rival = "giving as many to the nearest cell"
+    if outcome == "doubt":
+        words = (
+            f"but mixed neighbouring cells {'more than' if -lead > ours['margin_of_error'] else 'as much as'} {rival}"
+        )
+    elif outcome == "fine":
+        words = f"and beat {rival}: it mixed neighbouring cells less"
+    else:
+        words = "but no genes tell neighbours apart here, so it cannot be compared with the nearest cell"
+    return Check(topic, outcome, f"{gain}, {words}.", sample.name, table=report)
+
+
+def merged(checks: list[Check], n_samples: int) -> list[Check]:
+    """Without repeats: what was not checked in any sample is said once."""
+    counts = Counter((one.topic, one.text) for one in checks)
+    kept = {}
+    for one in checks:
+        is_shared = one.outcome == "unchecked" and one.table is None and counts[one.topic, one.text] == n_samples
+        one.sample = "" if is_shared else one.sample
+        kept[one.topic, one.text, one.sample] = one
+    return list(kept.values())

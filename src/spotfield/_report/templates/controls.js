@@ -1,0 +1,200 @@
+// What the reader has chosen, the scene that follows from it, and the words for a spot.
+// Names only ever enter the page as text nodes.
+
+const data = JSON.parse(element("data").textContent);
+const BRIGHT = ["#ffe600", "#00f0ff", "#ff5cf0", "#6bff4d", "#ff9633", "#ffffff", "#a8b8ff", "#ff8585"];
+const SCORE_RAMP = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]];
+const MUTED = "#33363b", RARE_SHARE = 0.01;
+const chosen = {types: new Map(), domains: new Map(), genes: new Map()};  // from number to colour
+const all = selector => [...document.querySelectorAll(selector)];
+let sample, maps = null, pinned = null, latest = 0;
+
+function node(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+const swatch = (color, shape = "") => node("i", {className: `swatch ${shape}`, style: `background: ${color}`});
+const asPixel = ([red, green, blue], opacity = 255) => opacity << 24 | blue << 16 | green << 8 | red;
+const channels = hex => [1, 3, 5].map(at => parseInt(hex.slice(at, at + 2), 16));
+
+function scoreColor(score) {
+  const at = score * (SCORE_RAMP.length - 1), low = SCORE_RAMP[Math.floor(at)], high = SCORE_RAMP[Math.ceil(at)];
+  return low.map((value, i) => value + (high[i] - value) * (at % 1));
+}
+
+function colorsOf(kind, onPicture) {
+  if (kind === "score") return Uint32Array.from({length: data.scoreSteps + 1}, (_, step) => asPixel(scoreColor(step / data.scoreSteps)));
+  const lit = chosen[kind], muted = asPixel(channels(MUTED), onPicture ? 0 : 255);
+  const colorOf = ({color}, i) => lit.size && !lit.has(i + 1) ? muted : asPixel(channels(lit.get(i + 1) ?? color));
+  return Uint32Array.from([0, ...data[kind].map(colorOf)]);
+}
+
+async function update() {
+  const turn = ++latest, kind = element("colors").value, plane = sample.planes[element("plane").selectedIndex];
+  const isOn = id => element(id).checked && !element(id).parentNode.hidden;
+  element("explorer").ariaBusy = "true";
+  const layers = {types: await once(plane.types, unpackClasses), domains: await once(plane.domains, unpackClasses)};
+  const pictures = (await Promise.all(["density", "image"].filter(isOn).map(id => once(sample[id], unpackPicture)))).flat();
+  const outlines = isOn("outlines") && await once(sample.outlines, () => unpackOutlines(sample));
+  const genes = await Promise.all([...chosen.genes].map(async ([number, color]) => (
+    {...await once(sample.genes[number - 1], () => unpackGene(sample, number)), color}
+  )));
+  if (turn !== latest) return;
+
+  const isSheer = kind !== "" && pictures.length + genes.length > 0;
+  element("opacity").parentNode.hidden = !isSheer;
+  maps = layers;
+  setScene({
+    pictures, outlines, genes,
+    classes: kind ? layers[kind === "score" ? "types" : kind] : null,
+    field: kind === "score" ? "score" : "classes",
+    colors: kind && colorsOf(kind, pictures.length > 0),
+    rare: new Map([...chosen[kind] ?? []].filter(([number]) => data[kind][number - 1].share < RARE_SHARE)),
+    opacity: isSheer ? Number(element("opacity").value) : 1,
+  });
+  showChoices();
+  showNotes();
+  describe(pinned);
+  element("explorer").ariaBusy = "false";
+}
+
+function showChoices() {
+  for (const button of all("[data-kind]")) {
+    const {kind, number} = button.dataset, color = chosen[kind].get(Number(number));
+    button.ariaPressed = String(Boolean(color));
+    (button.querySelector(".swatch") ?? button).style.background = color ?? data[kind][number - 1].color ?? "";
+  }
+  element("clear").disabled = !Object.values(chosen).some(one => one.size);
+}
+
+// The key to what is lit, and what the page leaves out.
+function showNotes() {
+  const kind = element("colors").value, notes = [];
+  const ramp = `background: linear-gradient(to right, ${SCORE_RAMP.map(color => `rgb(${color})`)})`;
+  if (kind === "score") notes.push(["Score 0", node("i", {className: "ramp", style: ramp}), "1"]);
+  for (const [number, color] of chosen[kind] ?? []) notes.push([swatch(color), data[kind][number - 1].title]);
+  for (const [number, color] of chosen.genes) {
+    const {shown} = sample.genes[number - 1];
+    notes.push([swatch(color, "dot"), data.genes[number - 1], shown < 1 ? ` (a random ${Number((100 * shown).toPrecision(2))}%)` : ""]);
+  }
+  if (scene?.outlines && 2 ** map.getZoom() < OUTLINES_FROM) notes.push(["Zoom in for cell outlines"]);
+  else if (scene?.outlines && sample.outlines.shown < 1) notes.push(["Only the middle of the slide has outlines"]);
+  if (sample.step > 1) notes.push([`Thinned to pixels of ${Number(maps?.types.size.toPrecision(3))} µm`]);
+  element("notes").replaceChildren(...notes.map(parts => node("div", {}, ...parts)));
+}
+
+function describe(place) {
+  if (!place || !maps) return element("spot").replaceChildren("Click or tap a spot to name it.");
+  const {lng: x, lat: y} = place, {number, score} = valuesAt(maps.types, x, y), type = data.types[number - 1];
+  const domain = data.domains[valuesAt(maps.domains, x, y).number - 1], {z} = sample.planes[element("plane").selectedIndex];
+  const part = (name, text) => node("span", {className: `spot-${name}`}, text);
+  const name = type && node("button", {className: "spot-type", title: "Light up this type", onclick: () => showOnly("types", number)}, type.title);
+  const details = [
+    type && score !== undefined && part("score", `Score ${(score / data.scoreSteps).toFixed(2)}`),
+    data.domains.length > 0 && part("domain", domain?.title ?? "No domain"),
+    part("place", `x ${x.toFixed(1)}, y ${y.toFixed(1)}${z === null ? "" : `, z ${z}`} µm`),
+  ].filter(Boolean);
+  element("spot").replaceChildren(
+    node("div", {}, ...type ? [swatch(type.color), name, " ", part("markers", type.hint)] : [part("type", "No cell type")]),
+    node("small", {}, ...details.flatMap((one, i) => i ? [" · ", one] : [one])),
+  );
+}
+
+function pinAt(place) {
+  pinned = place;
+  pin.setLatLng(place).addTo(map);
+  describe(place);
+}
+
+function toggle(kind, number) {
+  if (!chosen[kind].delete(number)) {
+    const taken = Object.values(chosen).flatMap(one => [...one.values()]);
+    chosen[kind].set(number, BRIGHT.find(color => !taken.includes(color)) ?? BRIGHT[taken.length % BRIGHT.length]);
+    if (kind !== "genes") element("colors").value = kind;
+  }
+  update();
+}
+
+function showList(kind) {
+  for (const tab of all("[data-list]")) {
+    tab.ariaPressed = String(tab.dataset.list === kind);
+    element(tab.dataset.list).hidden = tab.dataset.list !== kind;
+  }
+}
+
+function find(words) {
+  element("find").value = words;
+  for (const item of all(".side li")) {
+    const texts = [...item.querySelectorAll("button > span, td:first-child")].map(one => one.textContent.toLowerCase());
+    item.hidden = !texts.some(text => text.includes(words.trim().toLowerCase()));
+  }
+}
+
+function showOnly(kind, number) {
+  for (const one of Object.values(chosen)) one.clear();
+  find("");
+  showList(kind);
+  toggle(kind, number);
+  const button = element(kind).querySelector(`li > [data-number="${number}"]`);
+  if (button) {
+    showChoices();
+    element(kind).scrollTop = button.parentNode.offsetTop;
+  }
+}
+
+function showSample() {
+  sample = data.samples[element("sample").selectedIndex];
+  unpacked.clear();
+  scene = maps = pinned = null;
+  element("plane").replaceChildren(...sample.planes.map(({z}) => node("option", {}, z === null ? "All planes" : `z ${z} µm`)));
+  const has = {plane: sample.planes[1], image: sample.image[0], density: sample.density[0], outlines: sample.outlines};
+  for (const [id, layer] of Object.entries(has)) element(id).parentNode.hidden = !layer;
+  setSlide(sample.box);
+  update();
+}
+
+element("sample").onchange = showSample;
+for (const id of ["plane", "image", "density", "outlines", "opacity"]) element(id).oninput = update;
+element("colors").oninput = ({target: {value}}) => {
+  if (value in chosen) showList(value);
+  update();
+};
+element("find").oninput = ({target}) => find(target.value);
+element("clear").onclick = () => {
+  for (const one of Object.values(chosen)) one.clear();
+  update();
+};
+for (const tab of all("[data-list]")) tab.onclick = () => {
+  showList(tab.dataset.list);
+  if (tab.dataset.list !== "genes") element("colors").value = tab.dataset.list;
+  update();
+};
+for (const button of all("[data-kind]")) button.onclick = () => toggle(button.dataset.kind, Number(button.dataset.number));
+for (const link of all("[data-show]")) link.onclick = () => {
+  showOnly(link.dataset.show, Number(link.dataset.number));
+  showWhole();
+};
+for (const link of all("[data-box]")) link.onclick = () => {
+  element("sample").selectedIndex = data.samples.findIndex(({name}) => name === link.dataset.sample);
+  showSample();
+  showBox(JSON.parse(link.dataset.box));
+};
+
+const viewer = element("viewer");
+map.on("click", ({latlng}) => pinAt(latlng));
+map.on("mousemove", ({latlng}) => describe(latlng));
+map.on("mouseout", () => describe(pinned));
+map.on("moveend", () => {
+  if (scene) showNotes();
+  if (viewer.classList.contains("keyed")) describe(map.getCenter());
+});
+viewer.addEventListener("pointerdown", () => viewer.classList.remove("keyed"));
+viewer.addEventListener("blur", () => viewer.classList.remove("keyed"));
+viewer.addEventListener("keydown", event => {
+  if (event.target !== viewer) return;
+  if (/^(Arrow.*|Enter|[-+=])$/.test(event.key)) viewer.classList.add("keyed");
+  if (event.key === "Enter") pinAt(map.getCenter());
+});
+showSample();
