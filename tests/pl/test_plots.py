@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
+from class_maps import with_map
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 from matplotlib_scalebar.scalebar import ScaleBar
+from reports import BRIGHT, turned_image
 from scipy.ndimage import maximum_filter, minimum_filter
 from spatialdata import SpatialData
-from spatialdata.models import Labels2DModel, Labels3DModel, PointsModel, TableModel
-from spatialdata.transformations import get_transformation
+from spatialdata.models import Image2DModel, Labels2DModel, Labels3DModel, PointsModel, TableModel
+from spatialdata.transformations import Scale, get_transformation
 
 import spotfield as sf
 
@@ -231,6 +233,11 @@ def test_diagnostics_name_the_best_reference_type_and_fill_a_pdf(sdata, tmp_path
         ("cell_types", {"zoom": (0, 50)}, "min x"),
         ("cell_types", {"z": 1}, "is 2D"),
         ("cell_types", {"groups": "nope"}, "choices are"),
+        ("cell_types", {"image_key": "nope"}, "choices are"),
+        ("cell_types", {"channel": "DAPI"}, "image_key"),
+        ("cell_types", {"genes": "nope"}, "no gene 'nope'"),
+        ("cell_types", {"cells_key": "nope"}, "sparcle_cells"),
+        ("cell_types", {"alpha": 50}, "between 0 and 1"),
         ("domains", {"domains_key": "nope"}, "tl.domains"),
         ("maxima", {"color": "nope"}, "no gene 'nope'"),
         ("embedding", {"basis": "nope"}, "tsne"),
@@ -242,3 +249,86 @@ def test_bad_options_leave_no_figure(sdata, name, options, message):
     with pytest.raises(ValueError, match=message):
         getattr(sf.pl, name)(sdata, **options)
     assert not plt.get_fignums()
+
+
+def test_titles_are_words_and_the_scale_bar_keeps_off_the_tissue(sdata):
+    titles = {
+        "Cell types": sf.pl.cell_types(sdata),
+        "Tissue domains": sf.pl.domains(sdata),
+        "Density of molecules": sf.pl.density(sdata),
+        "Density of gene_02": sf.pl.density(sdata, gene="gene_02", zoom=(0, 0, 60, 150)),
+        "Local maxima by cell type": sf.pl.maxima(sdata),
+        "Cell types: day 3": sf.pl.cell_types(
+            with_map(np.ones((9, 90), np.uint8), key="day_3_cell_types"), labels_key="day_3_cell_types"
+        ),
+    }
+    for title, ax in titles.items():
+        assert ax.get_title() == title
+        ax.figure.canvas.draw()
+        with_bar = np.array(ax.figure.canvas.buffer_rgba())
+        ax.findobj(ScaleBar)[0].remove()
+        ax.figure.canvas.draw()
+        rows = np.flatnonzero((with_bar != np.asarray(ax.figure.canvas.buffer_rgba())).any(axis=(1, 2)))
+        assert len(with_bar) - ax.bbox.y0 < rows.min() < rows.max() < len(with_bar) - 1
+
+
+@pytest.mark.parametrize("groups", [None, "rare"])
+def test_a_rare_type_shows_on_a_whole_slide(groups):
+    labels, places = np.ones((1500, 9000), np.uint8), np.array([(1001, 301), (4097, 1022), (8501, 706)])
+    for x, y in places:
+        labels[y : y + 3, x : x + 3] = 2
+    ax = sf.pl.cell_types(own_map(labels, ["common", "rare"]), groups=groups, palette={"common": "blue", "rare": "red"})
+    assert legend_colors(ax)["rare"] == "#ff0000"
+    assert (rendered(ax, places)[:, 0] > 0.6).all()
+    assert (rendered(ax, places + 40)[:, 0] < 0.2).all()
+
+
+@pytest.mark.parametrize("zoom", [(0, 0, 220, 160), (50, 30, 110, 70)])
+@pytest.mark.parametrize("name", ["cell_types", "domains", "density", "maxima", "assignments"])
+def test_an_image_lies_where_its_transformation_puts_it(sdata, monkeypatch, name, zoom):
+    monkeypatch.setitem(sdata.images, "stain", turned_image())
+    ax = getattr(sf.pl, name)(sdata, image_key="stain", zoom=zoom)
+    image = min(ax.images, key=lambda one: one.zorder)
+    pixels, (left, right, bottom, top) = image.get_array()[..., 0], image.get_extent()
+    rows, columns = np.nonzero(pixels < 128 if name in ("maxima", "assignments") else pixels > 128)
+    corners = np.array([[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]])
+    np.testing.assert_allclose(
+        (corners * (right - left, bottom - top) / pixels.shape[::-1] + (left, top)).ravel(), BRIGHT
+    )
+
+
+def test_a_large_colour_image_is_thinned_in_place_and_keeps_its_colours():
+    pixels = np.zeros((3, 900, 9000), np.uint8)
+    pixels[:, :, 6000:] = np.array([200, 90, 160])[:, None, None]
+    sdata = own_map(np.zeros((90, 1000), np.uint8), ["a"])
+    placement = {"global": Scale([0.1, 0.1], ("x", "y"))}
+    sdata["slide"] = Image2DModel.parse(pixels, c_coords=list("rgb"), transformations=placement)
+    ax = sf.pl.cell_types(sdata, image_key="slide", background="white")
+    assert max(max(image.get_array().shape) for image in ax.images) <= 2048
+    shown = rendered(ax, [(597, 40), (603, 40), (950, 40)])
+    np.testing.assert_allclose(255 * shown, [(0, 0, 0), (200, 90, 160), (255, 255, 255)], atol=2)
+
+
+@pytest.mark.parametrize("name", ["cell_types", "domains", "density"])
+def test_genes_and_outlines_are_those_in_view(sdata, name):
+    genes = [r"$\sqrt$", "gene_02"]
+    ax = getattr(sf.pl, name)(sdata, zoom=(50, 40, 120, 100), genes=genes, cells_key="sparcle_cells")
+    outlines, *dots = ax.collections
+    seen = sdata["transcripts"].compute().query("50 <= x <= 120 and 40 <= y <= 100")
+    expected = sorted((seen.loc[seen["gene"] == gene, ["x", "y"]].to_numpy() for gene in genes), key=len, reverse=True)
+    for drawn, places in zip(dots, expected, strict=True):
+        np.testing.assert_allclose(drawn.get_offsets(), places)
+    assert [text.get_text() for text in ax.get_legend().get_texts()][-2:] == genes
+    vertices = {tuple(one) for one in outlines.get_paths()[0].vertices}
+    assert {tuple(one) for one in sdata["sparcle_cells"].cx[50:120, 40:100].get_coordinates().to_numpy()} <= vertices
+    assert len(vertices) < len(sdata["sparcle_cells"].get_coordinates()) / 2
+    ax.figure.canvas.draw()
+
+
+def test_an_abundant_gene_is_thinned_and_says_so(sdata, monkeypatch):
+    counts = sdata["transcripts"]["gene"].compute().value_counts()
+    monkeypatch.setattr("spotfield.pl._overlays._MOST_MOLECULES", counts.iloc[-1] + counts.iloc[0] / 2)
+    ax = sf.pl.cell_types(sdata, genes=list(counts.index[[0, -1]]))
+    common, rare = (len(one.get_offsets()) for one in ax.collections)
+    assert (common, rare) == (pytest.approx(counts.iloc[0] / 2, rel=0.1), counts.iloc[-1])
+    assert ax.get_legend().get_texts()[-2].get_text() == f"{counts.index[0]} (a random 50%)"

@@ -19,7 +19,7 @@ from spotfield._report.survey import Survey
 #: A type's best markers, whose molecules the map can show.
 N_MAPPED = 3
 _N_MARKERS = 6
-_LOW_SCORE = 0.4  # most of such a type's area probably belongs to others
+_LOW_SCORE = 0.5  # such a label is more often wrong than right
 _LEAST_FOLD = 2.0
 _LEAST_PART = 0.05  # of a domain or of a type, to be named
 
@@ -125,7 +125,7 @@ def measure_types(sdata: SpatialData, types: list[CellType], surveys: list[Surve
         doubts = {
             "not in the reference": not one.known,
             "fits the reference poorly": one.known and one.fit < _SOUND_FIT,
-            "low score": one.score < _LOW_SCORE and is_probability(surveys[0].sample),
+            "low mean score": one.score < _LOW_SCORE and is_probability(surveys[0].sample),
             "no marker of its own": bool(one.markers) and all(marker.fold < _LEAST_FOLD for marker in one.markers),
         }
         one.doubts = [words for words, holds in doubts.items() if holds and one.share > 0]

@@ -38,12 +38,12 @@ def check_types(types: list[CellType]) -> Check:
     doubted = sorted((one for one in found if one.doubts), key=lambda one: -one.share)
     if not doubted:
         fits = " fits the reference," if any(one.fit >= 0 for one in found) else ""
-        return Check("Cell types", "fine", f"Every type{fits} has a marker of its own, and none has a low score.")
+        return Check("Cell types", "fine", f"Every type{fits} has a marker of its own, and scores well.")
     by_doubt: dict[str, list[CellType]] = {}
     for one in doubted:
         by_doubt.setdefault(one.doubts[0], []).append(one)
     share = percent(sum(one.share for one in doubted))
-    text = f"{len(doubted)} of {len(found)}, on {share} of the map, should be judged by their markers."
+    text = f"{len(doubted)} of {len(found)}, on {share} of the map, call for a look at their markers."
     return Check("Cell types", "doubt", text, types=by_doubt)
 
 
@@ -97,20 +97,16 @@ def check_reassignment(sdata: SpatialData, sample: Sample) -> Check:
     except ValueError as error:
         return Check(topic, "unchecked", f"It could not be compared with the nearest cell. {error}", sample.name)
     before, ours, nearest = (report.loc[name] for name in ("segmented", "sparcle", "nearest"))
-    gain = f"It raised the molecules that have a cell from {percent(before['share_assigned'])} to "
-    gain += f"{percent(ours['share_assigned'])}"
-    lead = nearest["spurious_coexpression"] - ours["spurious_coexpression"]
-    outcome: Outcome = "fine" if lead > ours["margin_of_error"] else "doubt" if ours["n_pairs"] else "unchecked"
-    rival = "giving as many to the nearest cell"
-    if outcome == "doubt":
-        words = (
-            f"but mixed neighbouring cells {'more than' if -lead > ours['margin_of_error'] else 'as much as'} {rival}"
-        )
-    elif outcome == "fine":
-        words = f"and beat {rival}: it mixed neighbouring cells less"
-    else:
-        words = "but no genes tell neighbours apart here, so it cannot be compared with the nearest cell"
-    return Check(topic, outcome, f"{gain}, {words}.", sample.name, table=report)
+    lead, margin = nearest["spurious_coexpression"] - ours["spurious_coexpression"], ours["margin_of_error"]
+    outcome: Outcome = "unchecked" if not ours["n_pairs"] else "fine" if lead > margin else "doubt"
+    verdict = {
+        "unchecked": "No genes tell neighbours apart here, so it cannot be compared with choosing the nearest cell.",
+        "fine": "It beat simply choosing the nearest cell: neighbours' genes are mixed less.",
+        "doubt": f"It did {'worse' if -lead > margin else 'no better'} than simply choosing the nearest cell.",
+    }[outcome]
+    shares = percent(before["share_assigned"]), percent(ours["share_assigned"])
+    text = f"{verdict} The molecules that have a cell rose from {shares[0]} to {shares[1]}."
+    return Check(topic, outcome, text, sample.name, table=report)
 
 
 def merged(checks: list[Check], n_samples: int) -> list[Check]:

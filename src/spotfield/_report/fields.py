@@ -12,15 +12,16 @@ from spotfield._elements.maps.class_maps import placed
 from spotfield._elements.segmentation.from_column import FOV_COLUMNS
 from spotfield._elements.store.rasters import finest, values_at
 from spotfield._report.survey import Survey
+from spotfield._report.words import percent
 
 #: The side in µm of the squares that stand in for fields of view where the input names none.
 SQUARE_SIDE = 500
 _FEWEST_FIELDS, _FEWEST_MOLECULES = 6, 300
 # A field stands out if it lies this many robust standard deviations from the others, and far enough to matter.
 _DEVIATIONS = 4.0
-_DEPTH_FOLD, _SCORE_DROP, _GENES_FOLD, _GENES_LEAST, _OWN_SHARE = 1.6, 0.15, 2.0, 0.4, 0.3
-# A type is a field's own if that holds this share of it.
-_CONFINED = 0.8
+_DEPTH_FOLD, _RARE_EXCESS, _SCORE_DROP, _GENES_FOLD, _GENES_LEAST = 1.6, 0.1, 0.15, 2.0, 0.4
+# A type is a field's own if that holds the first share of it, and it has the second of the field's molecules.
+_CONFINED, _OWN_SHARE = 0.8, 0.3
 
 
 @dataclass
@@ -57,7 +58,13 @@ def compare_fields(sdata: SpatialData, survey: Survey) -> Fields:
     if (depth := _log_depths(sdata, survey, coords, field, kind)) is not None:
         for one in _outliers(depth, np.log(_DEPTH_FOLD)):
             reasons[one].append(f"{np.exp(depth[one]):.1f} times the molecules that its cell types have elsewhere")
-    unexplained = _unexplained(field, kind, drawn["gene"].to_numpy(), by_kind)
+    by_gene = _table(field, drawn["gene"].to_numpy())
+    # False reads fall on all genes alike. Many of them become a type of their own, which then explains them.
+    rare = _share_of_rare_genes(by_gene)
+    for one in _outliers(rare, _RARE_EXCESS, sign=1):
+        shares = percent(rare[one]), percent(np.median(rare))
+        reasons[one].append(f"many molecules of rare genes ({shares[0]} against {shares[1]}), as noise would give")
+    unexplained = _unexplained(by_gene, by_kind @ frequencies(_table(kind, drawn["gene"].to_numpy())))
     usual = np.median(unexplained)
     for one in _outliers(unexplained, max((_GENES_FOLD - 1) * usual, _GENES_LEAST - usual), sign=1):
         reasons[one].append("genes in other proportions than its cell types have elsewhere")
@@ -70,7 +77,8 @@ def compare_fields(sdata: SpatialData, survey: Survey) -> Fields:
         reasons[one].append(f"a cell type that is hardly found elsewhere ({types.names.get(labels[label])})")
 
     odd = []
-    for one in (one for one, found in enumerate(reasons) if found):
+    fullest_first = np.argsort(-by_kind.sum(axis=1), kind="stable")
+    for one in (one for one in fullest_first if reasons[one]):
         inside = coords[field == one, :2]
         box = np.quantile(inside, [0.001, 0.999], axis=0).ravel().tolist()
         x, y = (inside[0] // SQUARE_SIDE + 0.5) * SQUARE_SIDE
@@ -105,8 +113,14 @@ def _log_depths(
     return depths - np.median(depths)
 
 
-def _unexplained(field: np.ndarray, kind: np.ndarray, gene: np.ndarray, by_kind: np.ndarray) -> np.ndarray:
+def _share_of_rare_genes(by_gene: np.ndarray) -> np.ndarray:
+    """Of each field's molecules, those of the third of the genes that are rarest in most fields."""
+    shares = frequencies(by_gene[:, by_gene.any(axis=0)])
+    rarest_first = np.lexsort((shares.mean(axis=0), np.median(shares, axis=0)))
+    return shares[:, rarest_first[: len(rarest_first) // 3]].sum(axis=1)
+
+
+def _unexplained(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """How far each field's counts of the genes lie from those that its types promise, relatively and beyond chance."""
-    seen, expected = _table(field, gene), by_kind @ frequencies(_table(kind, gene))
     excess = ((seen - expected) ** 2 - seen) / (expected + 1)
     return np.sqrt(excess.sum(axis=1).clip(0) / seen.sum(axis=1))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from datetime import datetime
 from importlib.metadata import version
 from importlib.resources import files
-from pathlib import PurePath
 from typing import Any
 
 import jinja2
@@ -108,7 +107,7 @@ def _title(sdata: SpatialData, samples: list[Sample]) -> str:
 
 def _file(sdata: SpatialData, sample: Sample) -> str:
     read = notes(sdata, "files").get(sample.field.points[0], {}) if sample.field else {}
-    return PurePath(read.get("path", "")).name
+    return read.get("name", "")
 
 
 def _facts(sdata: SpatialData, one: Survey) -> dict[str, Any]:

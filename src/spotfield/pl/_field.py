@@ -180,8 +180,8 @@ def maxima(
             dots = ax.scatter(*coords[order, :2].T, c=values[order], vmin=0, cmap="viridis", **style)
             if legend:
                 _canvas.colorbar(ax, dots, unit)
-        if (circles := sdata.shapes.get(result.table.obs["region"][rows].iloc[0])) is not None:
-            frame = Frame.of(circles, np.eye(4))
+        if image_key or channel or cells_key:
+            frame = Frame.of(sdata[result.table.obs["region"][rows].iloc[0]], np.eye(4))
             _overlays.draw_image(ax, sdata, image_key, channel, frame, view, "white")
             _overlays.draw_outlines(ax, sdata, cells_key, frame, view, "white")
         _view.frame(ax, view, "white", scale_bar)

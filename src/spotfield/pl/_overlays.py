@@ -55,7 +55,7 @@ def draw_outlines(ax: Axes, sdata: SpatialData, key: str | None, frame: Frame, v
         logger.warning(f"Drawing the middle {_MOST_OUTLINES:,} of {n_in_view:,} outlines. Choose a part with `zoom`.")
     # One broken line draws many times as fast as a path for each cell.
     line = np.insert(vertices, np.flatnonzero(np.diff(rings)) + 1, np.nan, axis=0)
-    width = np.clip(250 / max(view.width, view.height), 0.08, 0.9)
+    width = np.clip(250 / max(view.width, view.height), 0.15, 0.9)
     ink = "black" if is_light(background) else "white"
     ax.add_collection(LineCollection([line], colors=ink, linewidths=width, alpha=0.8, rasterized=n_in_view > 5_000))
 
@@ -83,12 +83,12 @@ def draw_genes(
         drawn = drawn[(drawn["z"] - z).abs() <= field.bandwidth]
     colors = list(_ON_LIGHT if is_light(background) else _ON_DARK)
     colors += distinct_colors(max(len(totals) - len(colors), 0), colors)
-    size = np.clip(4_000 / max(view.width, view.height), 0.5, 12)
+    size = np.clip(1_500 / max(view.width, view.height), 0.5, 12)
     style = {"s": size, "edgecolors": background, "linewidths": 0.3 * (size > 4), "rasterized": True, "zorder": 3}
     for gene in np.argsort(-totals.to_numpy(), kind="stable"):
         ax.scatter(*drawn.loc[drawn["gene"] == gene, ["x", "y"]].to_numpy().T, c=colors[gene], **style)
     mark = {"marker": "o", "linestyle": "", "markersize": 5, "markeredgecolor": "black", "markeredgewidth": 0.5}
     return {
-        name if chance == 1 else f"{name} ({chance:.0%} shown)": Line2D([], [], markerfacecolor=color, **mark)
+        name if chance == 1 else f"{name} (a random {100 * chance:.2g}%)": Line2D([], [], markerfacecolor=color, **mark)
         for name, chance, color in zip(totals.index, chances, colors, strict=False)
     }

@@ -81,6 +81,7 @@ function showNotes() {
   }
   if (scene?.outlines && 2 ** map.getZoom() < OUTLINES_FROM) notes.push(["Zoom in for cell outlines"]);
   else if (scene?.outlines && sample.outlines.shown < 1) notes.push(["Only the middle of the slide has outlines"]);
+  if (element("plane").selectedIndex && (scene?.outlines || scene?.pictures.length || chosen.genes.size)) notes.push(["Only the colours are of this plane alone"]);
   if (sample.step > 1) notes.push([`Thinned to pixels of ${Number(maps?.types.size.toPrecision(3))} µm`]);
   element("notes").replaceChildren(...notes.map(parts => node("div", {}, ...parts)));
 }

@@ -25,7 +25,7 @@ const ScaleBar = L.Control.Scale.extend({
 new ScaleBar({imperial: false, maxWidth: 120}).addTo(map);
 
 const wholeButton = L.DomUtil.create("a", "", map.zoomControl.getContainer());
-Object.assign(wholeButton, {href: "#", role: "button", id: "whole", textContent: "⌂", title: "Whole slide", ariaLabel: "Whole slide"});
+Object.assign(wholeButton, {href: "#", role: "button", id: "whole", textContent: "All", title: "Whole slide", ariaLabel: "Whole slide"});
 L.DomEvent.disableClickPropagation(wholeButton).on(wholeButton, "click", event => {
   L.DomEvent.stop(event);
   showWhole();
