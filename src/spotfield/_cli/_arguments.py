@@ -12,7 +12,11 @@ _EXAMPLES = """examples:
   spotfield run Lung_tx_file.csv --out results --microns-per-unit 0.12028
   spotfield run spots.csv --out results --microns-per-unit 1/3 --signatures means.csv --cells masks.tif
   spotfield run detected_transcripts.csv --out results --ndim 3 --microns-per-unit 1 1 1.5
+  spotfield run control=run1/ treated=run2/ --out results --cells nucleus_boundaries.parquet
 """
+#: Parameters of `io.read_transcripts` that are options, and those of `io.read_cells`, whose options begin with "cells".
+TRANSCRIPT_OPTIONS = ("x_column", "y_column", "z_column", "gene_column", "count_column", "min_qv")
+CELL_OPTIONS = ("microns_per_unit", "id_column", "x_column", "y_column", "geometry_column", "radius", "mask")
 _LEAVES = "report.html, PNG pictures, files for other tools, and the SpatialData store spotfield.zarr"
 
 
@@ -24,9 +28,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
-        help="analyse a transcript file",
-        usage="spotfield run INPUT --out DIR [options]",
-        description="Map cell types and tissue domains. Given cells, also assign the molecules that lie between them.",
+        help="analyse one sample or several",
+        usage="spotfield run INPUT [INPUT ...] --out DIR [options]",
+        description="Map cell types and tissue domains. Given cells, also assign the molecules that lie between them, "
+        "and remove those that leaked in.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -52,18 +57,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             run.error("--n-types is for finding types, so it cannot go with --signatures")
         if args.nuclear_only and not (args.cell_column or args.cells):
             run.error("--nuclear-only needs --cell-column or --cells")
-        if args.cells_microns_per_unit and not args.cells:
-            run.error("--cells-microns-per-unit needs --cells")
+        for name in CELL_OPTIONS:
+            if getattr(args, f"cells_{name}") is not None and not args.cells:
+                run.error(f"--cells-{name.replace('_', '-')} needs --cells")
+        if args.samples and (len(args.input) > 1 or args.points_key):
+            run.error("--samples is for one store, and cannot go with --points-key")
+        if args.cells and len(args.cells) not in (len(args.samples or args.input), 0 if args.samples else 1):
+            run.error("give --cells once for each sample")
     return args
 
 
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument(
         "input",
-        type=Path,
+        nargs="+",
         metavar="INPUT",
-        help="a Xenium, MERSCOPE, CosMx, Resolve or Stereo-seq file or output folder, a table with x, y and gene "
-        "(CSV, TSV or parquet), or a SpatialData store",
+        help="a vendor's transcript file or output folder, a table with x, y and gene (CSV, TSV or parquet), or a "
+        "SpatialData store. Several are samples that share their types and domains; NAME=INPUT names one",
     )
     run.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help=f"folder for {_LEAVES}")
 
@@ -75,9 +85,12 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
         help="micrometres in one unit of the coordinates: one number, or three for x, y and z. Needed for pixels, "
         "CosMx (usually 0.12028) and Stereo-seq (0.5 or 0.715)",
     )
-    for role in ("x", "y", "z", "gene", "count"):
+    for role in ("x", "y", "z", "gene"):
         add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name is not a usual one")
-    add("--points-key", nargs="+", metavar="NAME", help="the points element(s) of a store that has several")
+    add("--count-column", type=_column_or_false, metavar="NAME", help="the column of counts, or False if none is")
+    add("--min-qv", type=float, metavar="QV", help="the lowest quality of a Xenium transcript to use (20)")
+    add("--points-key", nargs="+", metavar="NAME", help="the points element of a store, or the pieces of one slide")
+    add("--samples", nargs="+", metavar="NAME", help="the points elements of a store that are separate samples")
 
     add = run.add_argument_group("cell types and domains").add_argument
     add(
@@ -86,7 +99,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="known cell types to map: a table of types and genes (CSV, TSV), or h5ad. Without it, types are found",
     )
-    add("--groupby", metavar="NAME", help="the column of cell types in an h5ad reference")
+    add("--groupby", metavar="NAME", help="the column of cell types in a reference of single cells")
     add("--no-fit-reference", action="store_true", help="take the known types as they are, and look for no others")
     add("--n-types", type=_count, metavar="N", help="number of cell types to find (chosen from the data)")
     add("--n-domains", type=_count, metavar="N", help="number of tissue domains (chosen from the data)")
@@ -103,14 +116,28 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--cells",
+        action="append",
         metavar="FILE",
-        help="outlines (GeoParquet, GeoJSON, vertex table) or a label image (TIFF, npy, npz), in the units of INPUT; "
-        "for a store, the name of an element",
+        help="outlines, centres or a label image, in the units of INPUT; for a store, the name of an element. With "
+        "several samples give it for each, or once as a name that every INPUT's folder or store has",
     )
     source.add_argument("--cell-column", metavar="NAME", help="the column of INPUT that holds cell ids")
     add = group.add_argument
     add("--nuclear-only", action="store_true", help="trust the cell ids only in nuclei, and decide the rest afresh")
     add("--cells-microns-per-unit", type=_scale, metavar="SCALE", help="the scale of --cells, if not that of INPUT")
+    for role in ("id", "x", "y", "geometry"):
+        add(f"--cells-{role}-column", metavar="NAME", help=f"the {role} column of --cells, if not a usual one")
+    add("--cells-radius", type=_positive, metavar="UM", help="the radius of every cell, if --cells has only centres")
+    add("--cells-mask", type=_name_or_number, metavar="NAME", help="which label image of --cells, as cells or nuclei")
+    add("--no-decontaminate", action="store_true", help="keep the molecules that leaked in from neighbouring cells")
+
+
+def _column_or_false(text: str) -> str | bool:
+    return False if text == "False" else text
+
+
+def _name_or_number(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
 
 
 def _join_scales(argv: Sequence[str]) -> list[str]:

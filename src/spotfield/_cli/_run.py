@@ -1,61 +1,43 @@
-"""The analysis behind ``spotfield run`` and ``spotfield demo``."""
+"""The analysis behind ``spotfield run`` and ``spotfield demo``. Every input is checked before any of it starts."""
 
-import json
 import logging
+import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask
-import zarr
 from spatialdata import SpatialData, read_zarr
 
 import spotfield as sf
-
-_STORE = "spotfield.zarr"
-#: Has the versions of the elements that the last run made, so that the next one removes nothing else.
-_LAST_RUN = ".spotfield-run.json"
-_CELL_FILES = ("cells.geojson", "cells.h5ad", "cell_groups.csv", "reassignment.png", "recovery.png")
+from spotfield._cli import _outputs
+from spotfield._cli._inputs import Sample, cell_files, input_paths, is_store, naming, read_samples
 
 
 def execute(args: Namespace) -> str:
     """Do all that the command line asks, and say where the results are."""
-    if args.out.exists() and not args.out.is_dir():
-        raise ValueError(f"{args.out} is a file. `out` must name a folder.")
+    import matplotlib
+
+    matplotlib.use("Agg")
+    paths = input_paths(args) if args.command == "run" else {}
+    _outputs.check_folder(args.out)
     with _session(args) as warnings:
         if args.command == "demo":
-            sdata, title = _demo(args.seed), "A simulated tissue"
+            sdata, title, images = _demo(args), "A simulated tissue", {}
+            samples, has_cells = [Sample("", None, "nucleus_boundaries")], True
         else:
-            sdata, title = _analyse(args), args.input.resolve().name
-        _save(sdata, args.out)
-        _export(sdata, args.out)
-
-        import matplotlib
-
-        matplotlib.use("Agg")
-        from spotfield._report._sections import write_report
-
-        write_report(sdata, args.out, title, _chosen(args), warnings)
-    return f"Open {args.out / 'report.html'}. All results are in {args.out / _STORE}."
-
-
-def _save(sdata: SpatialData, folder: Path) -> None:
-    """Save in place of the last run. What that made and this one has not goes, unless someone has changed any of it."""
-    store, note, left_over = folder / _STORE, folder / _LAST_RUN, []
-    if store.exists() and note.exists():
-        made, now = json.loads(note.read_text("utf-8")), _versions(zarr.open_group(store, mode="r").attrs)
-        if all(now.get(name) == version for name, version in made.items() if name not in sdata):
-            left_over = [name for name in made if name not in sdata]
-    sf.io.save(sdata, store, remove=left_over, overwrite=True)
-    note.write_text(json.dumps({name: one for name, one in _versions(sdata.attrs).items() if name in sdata}), "utf-8")
-    for name in _CELL_FILES if "sparcle_table" in left_over else ():
-        (folder / name).unlink(missing_ok=True)
-
-
-def _versions(attrs: Mapping[str, Any]) -> dict[str, list]:
-    return attrs.get("spotfield", {}).get("saved", {}).get("versions", {})
+            images, has_cells = _images(list(paths.values())), bool(args.cells or args.cell_column)
+            sdata, samples = _run(args, paths, has_cells)
+            title = ", ".join(one.name for one in samples) or next(iter(paths))
+        _outputs.save(sdata, args.out)
+        _outputs.export(sdata, samples, has_cells, args.out)
+        # For the report to draw on. Added after saving, they are not copied.
+        sdata.images.update({name: image for name, image in images.items() if name not in sdata})
+        command = _command_line(args, list(paths.values()))
+        sf.io.export_report(sdata, args.out / _outputs.REPORT, title=title, command=command, warnings=warnings)
+    return f"Open {args.out / _outputs.REPORT}. All results are in {args.out / _outputs.STORE}."
 
 
 @contextmanager
@@ -86,75 +68,85 @@ def _session(args: Namespace) -> Iterator[list[str]]:
         yield warnings
 
 
-def _demo(seed: int) -> SpatialData:
-    sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=seed)
-    sf.tl.ssam(sdata, rng=seed)
-    sf.tl.sparcle(sdata, cells_key="nucleus_boundaries", rng=seed)
-    sf.tl.label_cells(sdata, table_key="sparcle_table")
+def _demo(args: Namespace) -> SpatialData:
+    sample = Sample("", None, "nucleus_boundaries")
+    _outputs.check_files(args.out, [sample], True, [])
+    sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=args.seed)
+    sf.tl.ssam(sdata, rng=args.seed)
+    _make_cells(sdata, sample, decontaminate=True, rng=args.seed)
     return sdata
 
 
-def _analyse(args: Namespace) -> SpatialData:
+def _images(paths: Sequence[Path]) -> dict[str, Any]:
+    """The images of a single store, unread."""
+    if len(paths) > 1 or not is_store(paths[0]):
+        return {}
+    sdata = read_zarr(paths[0], selection=("images",), on_bad_files="warn")
+    return dict(sdata.images)
+
+
+def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[SpatialData, list[Sample]]:
+    from_stores = is_store(next(iter(paths.values())))
     signatures = sf.io.read_signatures(args.signatures) if args.signatures else None
-    is_store = (args.input / "zarr.json").exists() or (args.input / ".zgroup").exists()
-    sdata = _read_store(args) if is_store else _read_files(args)
-    shared = {"points_key": args.points_key, "flavor": args.flavor, "rng": args.seed}
-    shared["microns_per_unit"] = args.microns_per_unit if is_store else None
-    has_cells = bool(args.cells or args.cell_column)
-    if has_cells:
-        # First, since a segmentation that does not fit is better found before the long work than after it.
-        cells_key = args.cells if is_store else args.cells and "cells"
-        cells = {"cells_key": cells_key, "cell_column": args.cell_column, "nuclear_only": args.nuclear_only}
-        sf.tl.sparcle(sdata, ndim=args.ndim or 2, **cells, **shared)
-    types = {"signatures": signatures, "groupby": args.groupby, "n_types": args.n_types}
-    types["fit_reference"] = not args.no_fit_reference
-    sf.tl.ssam(sdata, ndim=args.ndim, bandwidth=args.bandwidth, n_domains=args.n_domains, **types, **shared)
-    if has_cells:
-        sf.tl.label_cells(sdata, table_key="sparcle_table")
-    return sdata
+    sdata, samples = read_samples(args, paths)
+    inputs = [*paths.values(), args.signatures, *(() if from_stores else cell_files(args, list(paths.values())))]
+    _outputs.check_files(args.out, samples, has_cells, filter(None, inputs))
+    scale: dict[str, Any] = {"microns_per_unit": args.microns_per_unit if from_stores else None}
+    cells = {"cell_column": args.cell_column, "nuclear_only": args.nuclear_only, **scale}
+    for sample in samples if has_cells else ():
+        with naming(sample.name):
+            _check_names_are_free(sdata, sample)
+            sf.pp.check_segmentation(sdata, points_key=sample.points_key, cells_key=sample.cells_key, **cells)
+
+    # The maps come first, since `ssam` begins with the checks of all other inputs.
+    shared = {"flavor": args.flavor, "rng": args.seed}
+    types = {"signatures": signatures, "groupby": args.groupby, "fit_reference": not args.no_fit_reference}
+    sizes = {"ndim": args.ndim, "bandwidth": args.bandwidth, "n_types": args.n_types, "n_domains": args.n_domains}
+    several = {one.name: one.points_key for one in samples if one.name}
+    points: dict[str, Any] = {"samples": several} if several else {"points_key": samples[0].points_key}
+    sf.tl.ssam(sdata, **points, **types, **sizes, **scale, **shared)
+    for sample in samples if has_cells else ():
+        with naming(sample.name):
+            _make_cells(sdata, sample, decontaminate=not args.no_decontaminate, ndim=args.ndim or 2, **cells, **shared)
+    return sdata, samples
 
 
-def _column_options(args: Namespace) -> dict[str, Any]:
-    return {f"{role}_column": getattr(args, f"{role}_column") for role in ("x", "y", "z", "gene", "count")}
+def _check_names_are_free(sdata: SpatialData, sample: Sample) -> None:
+    """The steps on cells refuse to replace a user's elements, but they run last."""
+    for table, others in {
+        "sparcle_table": ("sparcle_cells", "sparcle_transcripts"),
+        "decontaminated_table": (),
+    }.items():
+        is_ours = "spotfield" in getattr(sdata.get(sample.key(table)), "uns", ())
+        if not is_ours and (taken := [key for key in map(sample.key, (table, *others)) if key in sdata]):
+            raise ValueError(f"The store has an element {taken[0]!r} that spotfield did not make. Rename or remove it.")
 
 
-def _read_store(args: Namespace) -> SpatialData:
-    if given := [name for name, value in _column_options(args).items() if value]:
-        raise ValueError(f"`{given[0]}` is for transcript files, and {args.input} is a store.")
-    sdata = read_zarr(args.input, selection=("labels", "points", "shapes", "tables"))  # Images are not copied.
-    if not sdata.points:
-        raise ValueError(f"The store {args.input} has no points.")
-    return sdata
+def _make_cells(sdata: SpatialData, sample: Sample, *, decontaminate: bool, **options: Any) -> None:
+    table_key, clean_key = sample.key("sparcle_table"), sample.key("decontaminated")
+    sf.tl.sparcle(
+        sdata, points_key=sample.points_key, cells_key=sample.cells_key, key_added=sample.key("sparcle"), **options
+    )
+    sf.tl.label_cells(sdata, table_key=table_key, labels_key=sample.key("cell_types"))
+    sdata.tables.pop(f"{clean_key}_table", None)  # An input store's would describe other cells.
+    if decontaminate:
+        try:
+            sf.tl.decontaminate(sdata, table_key=table_key, key_added=clean_key, rng=options["rng"])
+        except ValueError as error:
+            logging.getLogger("spotfield").warning(f"The counts of {table_key!r} were not cleaned. {error}")
 
 
-def _read_files(args: Namespace) -> SpatialData:
-    if args.cells and not Path(args.cells).is_file():
-        raise FileNotFoundError(f"{args.cells} is not a file. For a column of cell ids, use `cell_column`.")
-    sdata = sf.io.read_transcripts(args.input, microns_per_unit=args.microns_per_unit, **_column_options(args))
-    scale = sdata.attrs["spotfield"]["files"]["transcripts"]["microns_per_unit"]
-    if args.ndim == 3 and len(scale) < 3 and "z" in sdata["transcripts"].columns:
-        raise ValueError(
-            f"z is a plane index, so `ndim=3` needs the spacing of the planes: `microns_per_unit=({scale[0]:g}, "
-            f"{scale[1]:g}, SPACING)`. It is usually 1.5 for MERSCOPE and 0.8 for CosMx."
-        )
-    if args.cells:
-        sf.io.read_cells(sdata, args.cells, microns_per_unit=args.cells_microns_per_unit)
-    return sdata
-
-
-def _export(sdata: SpatialData, folder: Path) -> None:
-    sf.io.export_geojson(sdata, folder / "domains.geojson")
-    if "sparcle_table" in sdata:
-        sf.io.export_geojson(sdata, folder / "cells.geojson", key="sparcle_cells")
-        sf.io.export_h5ad(sdata, folder / "cells.h5ad")
-        sf.io.export_cell_groups(sdata, folder / "cell_groups.csv")
-
-
-def _chosen(args: Namespace) -> dict[str, Any]:
+def _command_line(args: Namespace, inputs: Sequence[Path]) -> str:
     """The options that bear on the result. Folders are left out, as the report is for mailing."""
-    skipped = ("command", "input", "out", "quiet", "debug", "scheduler")
-    return {
-        f"--{name.replace('_', '-')}": Path(value).name if name in ("signatures", "cells") else value
-        for name, value in vars(args).items()
-        if name not in skipped and value is not None and value is not False
-    }
+    words = ["spotfield", args.command, *(path.resolve().name for path in inputs)]
+    for name, value in vars(args).items():
+        if name in ("command", "input", "out", "quiet", "debug", "scheduler") or value is None:
+            continue
+        option, values = f"--{name.replace('_', '-')}", value if isinstance(value, list) else [value]
+        if name in ("cells", "signatures"):
+            words += [word for file in values for word in (option, Path(file).name)]
+        elif isinstance(value, bool) and name != "count_column":
+            words += [option] * value
+        else:
+            words += [option, *(f"{one:g}" if isinstance(one, float) else str(one) for one in values)]
+    return shlex.join(words)

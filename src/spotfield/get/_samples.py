@@ -163,8 +163,10 @@ def _source_map(sdata: SpatialData, table_key: str, column: str) -> ClassMap | N
     if column not in table.obs:
         labels_key = _map_under(sdata, table_key) if column in MAP_COLUMNS else None
         return None if labels_key is None else _class_map(sdata, labels_key, column)
-    record, kind = column_records(table).get(column), "domain" if column.endswith("domain") else "cell_type"
-    key = record and record.params["domains_key" if kind == "domain" else "labels_key"]
+    if (record := column_records(table).get(column)) is None:
+        return None
+    kind = "domain" if column.endswith("domain") else "cell_type"
+    key = record.params["domains_key" if kind == "domain" else "labels_key"]
     return read_class_map(sdata, key, kind, strict=False) if key in sdata.labels else None
 
 

@@ -120,7 +120,7 @@ def _classification(name: str, color: str) -> dict[str, Any]:
 
 def _map_features(sdata: SpatialData, key: str, plane: int | None) -> Iterator[Features]:
     table = sdata.tables.get(f"{key}_table") if (result := lookup(sdata, key)) is None else result.table
-    is_domains = table is not None and "domain" in table.obs and "cell_type" not in table.obs
+    is_domains = "domain" in key if table is None else "domain" in table.obs and "cell_type" not in table.obs
     classes = read_class_map(sdata, key, "domain" if is_domains else "cell_type")
     pixels = da.asarray(classes.array.data)
     if pixels.ndim == 3:

@@ -28,7 +28,7 @@ from spotfield.io._geojson import valid_polygons, write_collection
 _FILES = ("transcript_assignment.csv", "polygons.geojson", "polygons_ranger3.geojson", RANGER_NAMES)
 #: Ranger's own cut-off, whichever one the analysis used.
 _MIN_QV = 20
-_PARTITIONS_AT_ONCE = 4
+_PARTITIONS_AT_ONCE = 2
 _ROWS_AT_ONCE = 500_000
 _CELLS_AT_ONCE = 10_000
 _FARTHEST_CENTRE = 20.0
@@ -71,7 +71,8 @@ def export_xenium_ranger(sdata: SpatialData, folder: str | os.PathLike[str], *, 
         raise ValueError(f"{points_key!r} has no column 'transcript_id'. {_NOT_XENIUM}")
     _check_in_microns(shapes, record.table, shapes_key)
 
-    rings = _single_rings(shapes.geometry.to_numpy())
+    batches = np.array_split(shapes.geometry.to_numpy(), len(shapes) // _CELLS_AT_ONCE + 1)
+    rings = np.concatenate([_single_rings(batch) for batch in batches])
     has_area = shapely.area(rings) > 0
     rings, ids = rings[has_area], shapes.index[has_area]
     names = np.array([f"cell-{number}" for number in range(1, len(ids) + 1)], object)
