@@ -88,14 +88,14 @@ def test_pixels_with_decimals_are_refused(summary):
 
 
 @pytest.mark.parametrize(
-    ("name", "scale", "shows_pixels"),
-    [("iss_coronal", 1 / 3, False), ("xenium_pancreas", 1, True), ("seqfish_embryo1", 1, True)],
+    ("name", "scale", "pixels"),
+    [("iss_coronal", 1 / 3, [1 / 3]), ("xenium_pancreas", 1, [0.12, 0.2125]), ("seqfish_embryo1", 1, [0.12, 0.2125])],
 )
-def test_real_tissues_in_microns_pass(data_dir, name, scale, shows_pixels):
+def test_real_tissues_pass_in_microns_and_not_in_pixels(data_dir, name, scale, pixels):
     frame = pd.read_parquet(data_dir / name / "transcripts.parquet", columns=["x", "y", "gene"])[:2_000_000]
-    xy, genes = frame[["x", "y"]].to_numpy(float).T * scale, pd.factorize(frame["gene"])[0]
+    xy, genes = frame[["x", "y"]].to_numpy(float).T * scale + 0.01, pd.factorize(frame["gene"])[0]
     assert Clues.of(xy, genes).why_not_microns() is None
-    for pixel in (0.12, 0.2125) * shows_pixels:
+    for pixel in pixels:
         assert "pixels" in Clues.of(xy / pixel, genes).why_not_microns()
 
 
@@ -106,6 +106,14 @@ def test_cosmx_objects_are_judged_by_their_pixel_column():
         sf.get.input_summary(in_microns, microns_per_unit=0.12028)
     with pytest.raises(ValueError, match="CosMx coordinates are pixels"):
         sf.get.input_summary(as_sdata(SPOTS.assign(x_global_px=SPOTS.x + 5000)))
+
+
+def test_sopa_names_its_points_and_marks_poor_rows():
+    elements = {"centroids": points(SPOTS[:5]), "spots": points(SPOTS.assign(qv=np.arange(300) / 5))}
+    sdata = SpatialData(points=elements, attrs={"transcripts_dataframe": "spots"})
+    assert sf.get.input_summary(sdata)["molecules analysed"] == 200
+    sdata["spots"]["low_quality_transcript"] = sdata["spots"]["qv"] < 30
+    assert sf.get.input_summary(sdata)["molecules analysed"] == 150
 
 
 def test_cosmx_planes_serve_as_z():

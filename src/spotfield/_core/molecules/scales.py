@@ -1,7 +1,7 @@
 """Whether coordinates can be µm. Files and objects are judged by these same rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ BATCHES_WITH_PAIRS = 4
 _WINDOW, _WINDOW_ROWS, _LEAST_PAIRS = 4096, 200_000, 500
 # Even a deep assay has fewer molecules than this in a square pixel.
 _MAX_PIXEL_DENSITY = 0.2
+# A sparse in situ sequencing section has twice this many a µm². With fewer, a cell would hold two molecules.
+_MIN_DENSITY = 0.018
 # How many bits less alike pairs must get past the middle side; tissues in µm lose far more than this share before it.
 _LEAST_CLUSTERING, _MOST_NEAR_SHARE = 0.2, 0.28
 
@@ -55,6 +57,59 @@ def sample_of(values: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """Pairs of molecules that share a square, for each of `_SIDES`, in windows of a slide."""
+
+    any_genes: np.ndarray
+    same_gene: np.ndarray
+    n_rows: int = 0
+    #: Summed over those rows, how many rows of the table their partners were sought among.
+    n_candidates: float = 0.0
+
+    @classmethod
+    def none(cls) -> "Pairs":
+        return cls(np.zeros(len(_SIDES)), np.zeros(len(_SIDES)))
+
+    @classmethod
+    def count(cls, x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> "Pairs":
+        """In the window around the middle row."""
+        if not (n_all := len(x)):
+            return cls.none()
+        with np.errstate(invalid="ignore"):
+            x, y = (values - (float(values[n_all // 2]) - _WINDOW / 2) for values in (x, y))
+        inside = np.flatnonzero((x >= 0) & (x < _WINDOW) & (y >= 0) & (y < _WINDOW) & (genes >= 0))
+        x, y, genes = (values[inside[:_WINDOW_ROWS]].astype(np.int64) for values in (x, y, genes))
+        squares = [x // side * _WINDOW + y // side for side in _SIDES]
+        any_genes = np.array([_n_pairs(square) for square in squares])
+        same_gene = np.array([_n_pairs(genes * _WINDOW**2 + square) for square in squares])
+        return cls(any_genes, same_gene, len(x), len(x) * n_all * len(x) / max(len(inside), 1))
+
+    def __add__(self, other: "Pairs") -> "Pairs":
+        return Pairs(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def why_pixels(self, n_all: int) -> str | None:
+        """Two molecules are likelier to be of one gene if they lie in one cell. In pixels, that ends too far out."""
+        if not self.same_gene[0] or self.same_gene[1] < _LEAST_PAIRS:
+            return None
+        near, far = -np.diff(np.log2(self.same_gene / self.any_genes))
+        partners = 2 * self.any_genes[1] / _SIDES[1] ** 2
+        if far < _LEAST_CLUSTERING or partners / self.n_rows > _MAX_PIXEL_DENSITY:
+            return None
+        noise = 2 / np.log(2) / np.sqrt(self.same_gene[0])
+        if near + noise < _MOST_NEAR_SHARE * far:
+            return f"the molecules form cells over {_SIDES[1]} units wide"
+        # At most: the rows that were not looked at may lie in the same place, or elsewhere.
+        if partners * n_all / self.n_candidates < _MIN_DENSITY:
+            return f"even the tissue has under {_MIN_DENSITY} molecules a square unit"
+        return None
+
+
+def _n_pairs(keys: np.ndarray) -> float:
+    sizes = np.unique(keys, return_counts=True)[1].astype(float)
+    return float((sizes * (sizes - 1)).sum() / 2)
+
+
+@dataclass(frozen=True)
 class Clues:
     """What some rows tell of their units."""
 
@@ -62,14 +117,13 @@ class Clues:
     whole_axes: frozenset[str]
     #: Of x and of y.
     samples: tuple[np.ndarray, ...]
-    #: For each of `_SIDES`: the rows counted, their pairs that share a square, and those that share the gene too.
-    pairs: np.ndarray
+    pairs: Pairs
 
     @classmethod
     def of(cls, axes: Sequence[np.ndarray], genes: np.ndarray | None) -> "Clues":
         """Of x, y and perhaps z. Pairs are counted if the rows' gene codes are given."""
         whole = frozenset(name for name, values in zip("xyz", axes, strict=False) if is_whole(values))
-        pairs = np.zeros((3, len(_SIDES))) if genes is None else _count_pairs(axes[0], axes[1], genes)
+        pairs = Pairs.none() if genes is None else Pairs.count(axes[0], axes[1], genes)
         return cls(len(axes[0]), whole, (sample_of(axes[0]), sample_of(axes[1])), pairs)
 
     @classmethod
@@ -78,7 +132,7 @@ class Clues:
             sum(part.n_rows for part in parts),
             frozenset.intersection(*(part.whole_axes for part in parts)),
             tuple(np.concatenate([part.samples[axis] for part in parts]) for axis in range(2)),
-            np.sum([part.pairs for part in parts], axis=0),
+            sum((part.pairs for part in parts), Pairs.none()),
         )
 
     def why_not_microns(self) -> str | None:
@@ -92,38 +146,5 @@ class Clues:
         if 0 < width * height < self.n_rows / _MAX_DENSITY or max(width, height) > _MAX_WIDTH:
             extent = f"{self.n_rows:,} molecules span {width:.4g} by {height:.4g} units"
             return f"{extent}, which cannot be µm (pass 1000 for mm)"
-        if _cells_are_too_wide(*self.pairs):
-            return f"the molecules form cells over {_SIDES[1]} units wide, so x and y look like pixels"
-        return None
-
-
-def _count_pairs(x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> np.ndarray:
-    counts = np.zeros((3, len(_SIDES)))
-    if not len(x):
-        return counts
-    with np.errstate(invalid="ignore"):
-        x, y = (values - (float(values[len(values) // 2]) - _WINDOW / 2) for values in (x, y))
-    rows = np.flatnonzero((x >= 0) & (x < _WINDOW) & (y >= 0) & (y < _WINDOW) & (genes >= 0))[:_WINDOW_ROWS]
-    x, y, genes = (values[rows].astype(np.int64) for values in (x, y, genes))
-    for index, side in enumerate(_SIDES):
-        square = x // side * _WINDOW + y // side
-        counts[:, index] = len(rows), _n_pairs(square), _n_pairs(genes * _WINDOW**2 + square)
-    return counts
-
-
-def _n_pairs(keys: np.ndarray) -> float:
-    sizes = np.unique(keys, return_counts=True)[1].astype(float)
-    return float((sizes * (sizes - 1)).sum() / 2)
-
-
-def _cells_are_too_wide(n_rows: np.ndarray, pairs: np.ndarray, same_gene: np.ndarray) -> bool:
-    """Two molecules are likelier to be of one gene if they lie in one cell. In pixels, that ends too far out."""
-    if (
-        not same_gene[0]
-        or same_gene[1] < _LEAST_PAIRS
-        or 2 * pairs[1] / n_rows[1] / _SIDES[1] ** 2 > _MAX_PIXEL_DENSITY
-    ):
-        return False
-    near, far = -np.diff(np.log2(same_gene / pairs))
-    noise = 2 / np.log(2) / np.sqrt(same_gene[0])
-    return far > _LEAST_CLUSTERING and near + noise < _MOST_NEAR_SHARE * far
+        reason = self.pairs.why_pixels(self.n_rows)
+        return reason and f"{reason}, so x and y look like pixels"
