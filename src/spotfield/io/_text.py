@@ -70,7 +70,7 @@ class TextTable:
         as_text = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(self.names, pa.string()), null_values=[""], strings_can_be_null=True
         )
-        with read_as(self.path, "one table of text"), open_bytes(self.path) as stream:
+        with read_as(self.path, f"one table of text in {self.encoding}"), open_bytes(self.path) as stream:
             for batch in pyarrow.csv.open_csv(stream, reading, parsing, as_text):
                 table = _without_empty_rows(pa.Table.from_batches([batch]))
                 if self.decimal_mark:
