@@ -15,6 +15,7 @@ from spatialdata._io.format import SpatialDataContainerFormatV01
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.fields import known_fields
+from spotfield._elements.store.backing import entries_of
 from spotfield._elements.store.changes import KINDS, home_of, start_journal
 from spotfield._elements.store.lookup import made_by
 from spotfield._elements.store.rasters import finest
@@ -152,7 +153,7 @@ def _keep_attrs(old: Path, new: Path) -> None:
 def _keep_extras(old: Path, new: Path) -> None:
     """Keep what users and other tools have put into the folder of an element that is replaced."""
     _keep_attrs(old, new)
-    for entry in old.iterdir():
+    for entry in entries_of(old):
         is_extra = entry.name not in METADATA_FILES and not _PART_OF_AN_ELEMENT.fullmatch(entry.name)
         if is_extra and not (new / entry.name).exists():
             link(entry, new / entry.name)
@@ -160,12 +161,12 @@ def _keep_extras(old: Path, new: Path) -> None:
 
 def _link_rest(old: Path, new: Path, skip: set[Path]) -> None:
     root = zarr.open_group(new, mode="r+", use_consolidated=False)
-    for entry in old.iterdir():
+    for entry in entries_of(old):
         if entry.name in KINDS:
             root.require_group(entry.name)
             if is_zarr_group(entry):
                 _keep_attrs(entry, new / entry.name)
-            for element in entry.iterdir():
+            for element in entries_of(entry):
                 if element not in skip and element.name not in METADATA_FILES:
                     link(element, new / entry.name / element.name)
         elif entry.name not in METADATA_FILES:

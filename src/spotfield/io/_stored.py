@@ -17,6 +17,7 @@ from geopandas import GeoDataFrame
 from spatialdata import SpatialData, read_zarr
 from xarray import DataArray, DataTree
 
+from spotfield._elements.store.backing import entries_of
 from spotfield._elements.store.changes import KINDS
 from spotfield._elements.store.fingerprints import content_of, fingerprint_of, placement_of, schema_of, to_json
 from spotfield._elements.store.notes import our_attrs
@@ -85,7 +86,7 @@ class Stored:
     def __init__(self, path: Path, spelled: Path | str) -> None:
         """`spelled` is the path as the object's elements know it, which is part of their dask names."""
         self.path, self._spelled, self.zarr_format = path, spelled, 3
-        self.exists = path.exists() and not (path.is_dir() and not any(path.iterdir()))
+        self.exists = path.exists() and not (path.is_dir() and not entries_of(path))
         #: The kind of each element, by name.
         self.kinds: dict[str, str] = {}
         #: What a failed ``write_element`` left. Listing it in the metadata would make the store unreadable.
@@ -173,7 +174,7 @@ def _open_root(path: Path) -> zarr.Group:
         root = zarr.open_group(path, mode="r", use_consolidated=False)
     except ValueError:
         raise ValueError(refusal) from None
-    members = {entry.name for entry in path.iterdir()} - set(METADATA_FILES)
+    members = {entry.name for entry in entries_of(path)} - set(METADATA_FILES)
     # The earliest stores have no version, but nothing besides the element folders either.
     if "spatialdata_attrs" not in root.attrs and not (members and members <= set(KINDS)):
         raise ValueError(refusal)

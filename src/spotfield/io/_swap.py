@@ -36,7 +36,7 @@ def workspace(target: Path) -> Iterator[Path]:
                 raise
         _clear(folder, target)
         try:
-            yield folder / uuid.uuid4().hex
+            yield folder / uuid.uuid4().hex[:8]  # short, as Windows limits a path to 260 characters
         finally:
             _clear(folder, target)
             stack.close()

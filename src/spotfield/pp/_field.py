@@ -10,6 +10,7 @@ from spatialdata import SpatialData
 from spotfield._core.field import kde
 from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.field.lazy_field import field_bytes, lazy_field
+from spotfield._core.geometry.grid import Grid
 from spotfield._core.runtime.checks import check_positive
 from spotfield._elements.maps.fields import STEP, Field, known_fields
 from spotfield._elements.points.slide import Slide
@@ -19,7 +20,7 @@ from spotfield._elements.store.fingerprints import fingerprint_of, schema_of
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import describes_its_image, made_by
 from spotfield._elements.store.migration import old_density_schemas
-from spotfield._elements.store.rasters import as_image
+from spotfield._elements.store.rasters import PYRAMID, as_image, as_pyramid, needs_pyramid
 from spotfield._elements.store.results import put
 from spotfield._settings import logger
 
@@ -164,15 +165,20 @@ def add_field(
     grid, record = field.grid, field.record
     logger.info(f"pp.density: {' × '.join(map(str, grid.shape[::-1]))} pixels of {pixel_size:g} µm")
     pixels = kde.density(tiles, grid, bandwidth)[None]
-    image = as_image(pixels, _CHANNELS, grid, slide.frame)
-    record.elements, record.schemas = [key], [schema_of(image)]
+    images = {key: as_image(pixels, _CHANNELS, grid, slide.frame)}
+    if needs_pyramid(grid):
+        # A density is smooth and large on disk, so its pyramid begins at every second pixel.
+        halved = pixels[:, ::2, ::2]
+        coarse = Grid(tuple(np.subtract(grid.origin, pixel_size / 2)), 2 * pixel_size, halved.shape[1:])
+        images[key + PYRAMID] = as_pyramid(as_image(halved, _CHANNELS, coarse, slide.frame), halved)
+    record.elements, record.schemas = list(images), [schema_of(image) for image in images.values()]
     record.model["peak"] = {
         "pixel": np.unravel_index(peak := pixels.argmax(), pixels.shape),
         "value": pixels.flat[peak],
     }
     with transaction(sdata):
         retire(sdata, [key])
-        put(sdata, record, {key: image})
+        put(sdata, record, images)
         return field if vector_key is None else add_vector_field(sdata, field, slide, vector_key)
 
 
@@ -182,7 +188,10 @@ def add_vector_field(sdata: SpatialData, field: Field, slide: Slide, key: str) -
         raise ValueError(f"{key!r} is the density. Choose another name with `key_added`.")
     tiles, record = slide.tiles(), field.record
     image = as_image(lazy_field(tiles, field.grid, field.bandwidth), tiles.genes, field.grid, slide.frame)
-    record = replace(record, elements=[field.key, key], schemas=[record.schemas[0], schema_of(image)])
+    n_kept = len(record.elements) - (field.vector_field is not None)
+    record = replace(
+        record, elements=[*record.elements[:n_kept], key], schemas=[*record.schemas[:n_kept], schema_of(image)]
+    )
     put(sdata, record, {key: image})
     size = field_bytes(len(tiles.genes), field.grid) / 1e9
     logger.info(f"pp.vector_field: {key!r} is lazy; computed whole it is {size:.3g} GB")

@@ -9,6 +9,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.blobs import fill_holes, remove_blobs
 from spotfield._core.geometry.grid import Window, count_labels
+from spotfield._core.geometry.patches import filled_windows, islands
 from spotfield._core.runtime.checks import check_positive
 from spotfield._core.runtime.tasks import progress_bar
 from spotfield._elements.maps.class_maps import ClassMap, class_table, read_class_map, store_class_map
@@ -102,8 +103,8 @@ def filter_map(
     names = class_names(class_map)
     raster = read_classes(class_map, names)
     classes, score = raster.data, None if class_map.score is None else computed(class_map.score.data)
-    blocks = [block for block in grid.whole.split(_BLOCK) if classes[block.slices].any()]
-    originals, n_before = classes.copy(), np.count_nonzero(classes)
+    blocks, n_before = filled_windows(classes, _BLOCK), np.count_nonzero(classes)
+    originals = {block: classes[block.slices].copy() for block in blocks}
     with progress_bar(2 * len(blocks), "Filtering the map") as bar:
         for block in blocks:
             part = classes[block.slices]
@@ -114,15 +115,16 @@ def filter_map(
             if min_local_density:
                 part *= _locally_dense(density, block, (local_window / 2 / sizes).astype(int), min_local_density)
             bar.update()
-        remove_blobs(classes, int(np.ceil((min_area or 0) / sizes.prod() - 1e-6)))
-        fill_holes(classes, int((max_hole_area or 0) / sizes.prod() + 1e-6))
-        for block in grid.whole.split(_BLOCK):
+        for island in list(islands(classes)) if min_area or max_hole_area else ():
+            remove_blobs(classes[island.slices], int(np.ceil((min_area or 0) / sizes.prod() - 1e-6)))
+            fill_holes(classes[island.slices], int((max_hole_area or 0) / sizes.prod() + 1e-6))
+        for block in dict.fromkeys([*blocks, *filled_windows(classes, _BLOCK)]):
             part = classes[block.slices]
             if inside is not None and len(pixels := np.argwhere(part)):
                 corner = (0, block.top, block.left)[-grid.ndim :]
                 part[tuple(pixels[~inside(grid.centres(pixels + corner))].T)] = 0
             if score is not None:
-                score[block.slices][part != originals[block.slices]] = 0
+                score[block.slices][part != originals.get(block, 0)] = 0
             bar.update(block in blocks)
     del originals
     if not classes.any():

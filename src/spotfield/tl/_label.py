@@ -7,18 +7,19 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.geometry.grid import Raster
+from spotfield._core.geometry.grid import Grid
+from spotfield._core.geometry.patches import Patches
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
-from spotfield._elements.maps.class_pixels import class_names, derived_record, domains_of, read_classes
+from spotfield._elements.maps.class_pixels import class_names, derived_record, domains_of, lazy_classes
 from spotfield._elements.points.batches import Batch
-from spotfield._elements.points.slide import Slide, with_columns
+from spotfield._elements.points.extended import extended, with_columns
+from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.footprints import classes_under_cells, linked_table
 from spotfield._elements.store.fingerprints import fingerprint_of, to_json
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.lookup import OUR_COLUMNS, column_records
-from spotfield._elements.store.rasters import computed
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import store
 from spotfield._settings import logger
@@ -28,17 +29,18 @@ _SCORE = "cell_type_score"
 
 @dataclass(frozen=True)
 class _Layer:
-    """A map in memory, so that a lazy result never reads a store that has changed since."""
+    """A copy of a map, so that a lazy result never reads a store that has changed since."""
 
     names: list[str]
-    classes: Raster
-    score: np.ndarray | None
+    grid: Grid
+    classes: Patches
+    score: Patches | None
 
     @classmethod
     def of(cls, class_map: ClassMap) -> "_Layer":
         names = class_names(class_map)
-        score = None if class_map.score is None else computed(class_map.score.data)
-        return cls(names, read_classes(class_map, names), score)
+        score = None if class_map.score is None else Patches(class_map.score.data)
+        return cls(names, class_map.grid, Patches(lazy_classes(class_map, names)), score)
 
     def named(self, classes: np.ndarray) -> pd.Categorical:
         return pd.Categorical.from_codes(classes.astype(np.int32) - 1, self.names)
@@ -94,7 +96,7 @@ def label_transcripts(
         raise ValueError(f"The points have the columns {listed([*taken, *kept.values()])}. Rename or drop some first.")
     layers = share({column: _Layer.of(one) for column, one in maps.items()})
     frames = [task(_label_batch, batch, layers, to_maps=to_maps, kept=kept) for batch in slide.batches(None)]
-    points = slide.extended(frames, {**{new: first[old].dtype for new, old in kept.items()}, **added})
+    points = extended(slide, frames, {**{new: first[old].dtype for new, old in kept.items()}, **added})
     record = _record(sdata, "tl.label_transcripts", maps)
     record.points = slide.keys
     store(sdata, key_added, record, None, {key_added: points})
@@ -149,7 +151,7 @@ def label_cells(
     columns, colors = {}, {}
     for column, class_map in maps.items():
         layer = _Layer.of(class_map)
-        pixels, scores = classes_under_cells(sdata, table_key, class_map, layer.classes.data, layer.score)
+        pixels, scores = classes_under_cells(sdata, table_key, class_map, layer.classes, layer.score)
         pixels.data[pixels.indices == 0] = 0
         best, most = pixels.argmax(axis=1), pixels.max(axis=1).toarray().ravel()
         # Plots and squidpy cannot handle a category with no cell.
@@ -183,12 +185,15 @@ def _label_batch(
 ) -> pd.DataFrame:
     columns = {new: batch.frame[old].array for new, old in kept.items()}
     for column, layer in layers.items():
-        grid = layer.classes.grid
+        grid = layer.grid
         with np.errstate(invalid="ignore"):
             coords = apply(to_maps[column], batch.coords[:, : grid.ndim])
-        classes = layer.classes.at(coords)
+        inside, indices = grid.indices(coords)
+        pixels, classes = np.ravel_multi_index(tuple(indices.T), grid.shape), np.zeros(len(coords), layer.classes.dtype)
+        classes[inside] = layer.classes.take(pixels)
         columns[column] = layer.named(classes)
         if column == "cell_type":
-            score = np.nan if layer.score is None else Raster(grid, layer.score).at(coords)
-            columns[_SCORE] = np.where(classes > 0, score, np.nan).astype(np.float32)
+            columns[_SCORE] = np.full(len(coords), np.nan, np.float32)
+            if layer.score is not None:
+                columns[_SCORE][classes > 0] = layer.score.take(pixels[classes[inside] > 0])
     return with_columns(batch, columns)

@@ -116,7 +116,28 @@ def map_cell_types(
         "maxima_key": maxima_key,
         "rng": rng,
     }
-    add_maps(sdata, {key_added: find_field(sdata, density_key or "density")}, signatures, groupby, **options)
+    field = find_field(sdata, density_key or "density")
+    with holding_tiles():
+        reference = checked_reference(signatures, groupby, [field.open(sdata)[1]], method, sharpen)
+        add_maps(sdata, {key_added: field}, reference, **options)
+
+
+def checked_reference(
+    signatures: pd.DataFrame | AnnData | None,
+    groupby: str | None,
+    slides: list[Tiles],
+    method: str | None,
+    sharpen: bool | None,
+) -> Reference | None:
+    """Any signatures matched with the slides' genes, once it is sure that the map's options suit them."""
+    check_choice("method", method, (None, "likelihood", "correlation"))
+    reference = None if signatures is None else match_reference(signatures, groupby, _genes_of(slides))
+    _valid_method(method, reference, sharpen)
+    return reference
+
+
+def _genes_of(slides: list[Tiles]) -> list[str]:
+    return list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
 
 
 @dataclass
@@ -136,8 +157,7 @@ class _Signatures:
 def add_maps(
     sdata: SpatialData,
     fields: Mapping[str, Field],
-    signatures: pd.DataFrame | AnnData | None,
-    groupby: str | None,
+    reference: Reference | None,
     *,
     method: str | None,
     sharpen: bool | None,
@@ -146,14 +166,11 @@ def add_maps(
     rng: int | np.random.Generator,
 ) -> None:
     """Add a map of each field, under its key in `fields`, with one set of signatures."""
-    check_choice("method", method, (None, "likelihood", "correlation"))
     for key, one in fields.items():
         claim(sdata, output_names(key), _STEP, one.points)
     opened = [one.open(sdata) for one in fields.values()]
     slides, first, seed = [tiles for _, tiles in opened], next(iter(fields.values())), as_seed(rng)
-    genes = list(dict.fromkeys(gene for tiles in slides for gene in tiles.genes))
-    reference = None if signatures is None else match_reference(signatures, groupby, genes)
-    method = _valid_method(method, reference, sharpen)
+    genes, method = _genes_of(slides), _valid_method(method, reference, sharpen)
     sharpen = method == "likelihood" and sharpen is not False
     params = {
         "method": method,
@@ -297,4 +314,4 @@ def remap(sdata: SpatialData, maxima_key: str) -> None:
             options = {name: params[name] for name in ("method", "sharpen", "fit_reference", "rng")}
             alike.setdefault(repr(options), (options, {}))[1][result.key] = find_field(sdata, fields_of(result)[0].key)
     for options, fields in alike.values():
-        add_maps(sdata, fields, None, None, maxima_key=maxima.key, **options)
+        add_maps(sdata, fields, None, maxima_key=maxima.key, **options)

@@ -19,7 +19,8 @@ from spotfield._core.runtime.spool import unspool
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import colors_for
 from spotfield._elements.points.batches import Batch
-from spotfield._elements.points.slide import Slide, with_columns
+from spotfield._elements.points.extended import extended, with_columns
+from spotfield._elements.points.slide import Slide
 from spotfield._elements.references.matching import match_reference
 from spotfield._elements.segmentation import given_types
 from spotfield._elements.segmentation.choice import resolve_cells
@@ -214,7 +215,7 @@ def sparcle(
         record.contents["signatures"] = reference.fingerprint
     elements = {
         shapes_key: cell_shapes(outlines, table, slide.frame),
-        transcripts_key: slide.extended(frames, _ADDED),
+        transcripts_key: extended(slide, frames, _ADDED),
     }
     store(sdata, key_added, record, annotating(table, shapes_key, "cell_id"), elements, content=assigned)
     logger.info(f"{step}: {shares[-1]:.0%} of the molecules have a cell; {shares[0]:.0%} were segmented")

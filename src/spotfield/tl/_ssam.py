@@ -10,8 +10,8 @@ from spatialdata import SpatialData
 
 from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.field.lazy_field import field_bytes
-from spotfield._core.molecules.tiles import Tiles
-from spotfield._core.runtime.checks import as_seed, check_choice, check_count, check_positive, listed
+from spotfield._core.molecules.panels import shared_panel
+from spotfield._core.runtime.checks import as_seed, check_choice, check_count, check_positive
 from spotfield._elements.maps.type_maps import output_names
 from spotfield._elements.points.slide import Slide, holding_tiles
 from spotfield._elements.points.thickness import check_flat
@@ -23,14 +23,12 @@ from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
 from spotfield.tl._cluster import cluster
 from spotfield.tl._domains import domains
-from spotfield.tl._map import add_maps
+from spotfield.tl._map import add_maps, checked_reference
 
 _PAPER_BANDWIDTH = 2.5
 # The paper's 0.15 is in python-louvain's convention of the time, the inverse of everyone else's.
 _PAPER_RESOLUTION = 1 / 0.15
 _LARGEST_FIELD_ADDED = 4e9
-# A gene is off a sample's panel if it has no molecule there and the other samples promise this many.
-_SURELY_SEEN = 20
 _MAKERS = {
     **dict.fromkeys(output_names("cell_types"), "tl.map_cell_types"),
     **dict.fromkeys(("domains", "domains_table"), "tl.domains"),
@@ -138,9 +136,12 @@ def ssam(
 
     with transaction(sdata), holding_tiles():
         tiles = [slide.tiles() for slide in slides.values()]
-        if (shared := _shared_panel(tiles)) is not None:
+        totals = [dict(zip(one.genes, one.gene_totals, strict=True)) for one in tiles]
+        if (shared := shared_panel(totals, "tl.ssam")) is not None:
             slides = {name: Slide(sdata, key, **{**options, "genes": shared}) for name, key in parts.items()}
             tiles = [slide.tiles() for slide in slides.values()]
+        method = "correlation" if paper else None
+        reference = checked_reference(signatures, groupby, tiles, method, sharpen)
         if bandwidth is None:
             chosen = round(float(np.median([choose_bandwidth(one) for one in tiles])), 1)
             bandwidth = _PAPER_BANDWIDTH if paper else max(chosen, pixel_size / 2)
@@ -164,12 +165,10 @@ def ssam(
             resolution = resolution or (_PAPER_RESOLUTION if paper else None)
             cluster(sdata, maxima_key=maxima_key, n_types=n_types, min_bits=min_bits, resolution=resolution, rng=seed)
         maps = {f"{name}cell_types": one for name, one in fields.items()}
-        method = "correlation" if paper else None
         add_maps(
             sdata,
             maps,
-            signatures,
-            groupby,
+            reference,
             method=method,
             sharpen=sharpen,
             fit_reference=fit_reference,
@@ -179,20 +178,3 @@ def ssam(
         domain_keys = [f"{name}domains" for name in fields]
         options = {"flavor": flavor, "radius": radius, "step": step, "n_domains": n_domains, "rng": seed}
         domains(sdata, labels_key=list(maps), key_added=domain_keys, **options)
-
-
-def _shared_panel(samples: list[Tiles]) -> list[str] | None:
-    """The genes of all samples, if their panels differ. Taken as zeros, the rest would split each type by sample."""
-    totals = pd.DataFrame([dict(zip(one.genes, one.gene_totals, strict=True)) for one in samples])
-    depths = totals.sum(axis=1)
-    expected = np.outer(depths, totals.div(depths, axis=0).min())
-    if not (totals.isna().to_numpy() & (expected >= _SURELY_SEEN)).any():
-        return None
-    shared = totals.notna().all()
-    if not shared.any():
-        raise ValueError("The samples share no gene. Spell the genes alike, or analyse each with its own `key_added`.")
-    logger.warning(
-        f"tl.ssam: the samples have different gene panels. Using the {shared.sum():,} genes that all have, "
-        f"and leaving out {listed(list(totals.columns[~shared]))}"
-    )
-    return list(totals.columns[shared])

@@ -215,3 +215,13 @@ def test_bad_segmentations_are_refused(rows, elements, options, message):
     with pytest.raises(ValueError, match=message):
         sf.pp.count_transcripts(sdata, **options)
     assert not sdata.tables
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_large_number_marks_no_cell_in_separate_cores(rows, first):
+    slide = pd.concat([rows, rows.assign(x=rows["x"] + 500, cell=(rows["cell"] + 24) * (rows["cell"] > 0))])
+    slide = slide.reset_index(drop=True)
+    ids = np.where(slide["cell"] > 0, slide["cell"] - 1 + first, 2**32 - 1)
+    counts = count(slide.assign(assignment=ids), {"cell_column": "assignment"})
+    assert_tally(counts, slide, pd.Series(ids).astype(str).where(slide["cell"] > 0))
+    assert len(counts) == 48

@@ -1,7 +1,6 @@
 """One `rng` gives one result, however the work is cut up and wherever it runs."""
 
 import os
-import signal
 
 import dask
 import numpy as np
@@ -80,7 +79,7 @@ def test_cluster_with_a_worker_killed_in_mid_run(tissue, expected, tmp_path):
                     os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
                 except FileExistsError:
                     return
-                os.kill(os.getpid(), signal.SIGKILL)
+                os._exit(1)
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import ndimage, sparse
 
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.memory import blank
 
 _WINDOWS_AT_ONCE = 4096
 # Stray molecules on glass label a few percent of it, and a lone cell in loose tissue well over this.
@@ -137,7 +138,7 @@ def paint(
     of each label (rows) on each class (columns), both with background first.
     """
     n_labels = int(labels.max()) + 1
-    painted = np.zeros(classes.shape, np.uint8 if n_labels < 256 else np.uint16)
+    painted = blank(classes.shape, np.uint8 if n_labels < 256 else np.uint16)
     overlap = np.zeros((n_labels + 1, bins.counts.shape[1] + 1), np.int64)
     _paint(
         _as_volume(painted),

@@ -9,6 +9,7 @@ import numpy as np
 
 from spotfield._core.domains.composition_bins import Bins, count_bins, paint, windows
 from spotfield._core.domains.potts import fit_potts
+from spotfield._core.runtime.memory import blank
 from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.vectors.groups import group_correlations, label_sums, merge_greedily
 
@@ -75,7 +76,7 @@ def find_domains(
 
 def renumber(labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """``numbers[labels]`` in parts: indexing at once would take eight bytes a pixel and touch empty space."""
-    result = np.zeros(labels.shape, numbers.dtype)
+    result = blank(labels.shape, numbers.dtype)
     old, new = labels.reshape(-1), result.reshape(-1)
     for start in range(0, len(old), 2**18):
         part = old[start : start + 2**18]

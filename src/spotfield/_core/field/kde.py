@@ -9,6 +9,7 @@ from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.memory import blank
 from spotfield._core.runtime.simd import add_eight, buffer, lanes_of, load, splat
 
 #: The kernel is cut at this many bandwidths, where it is 0.03% of its height.
@@ -134,7 +135,7 @@ def density_window(near: Neighborhood, window: Window, grid: Grid, bandwidth: fl
 
 def density(tiles: Tiles, grid: Grid, bandwidth: float) -> np.ndarray:
     """The estimate for all molecules together on a whole grid."""
-    result = np.zeros(grid.shape, np.float32)
+    result = blank(grid.shape, np.float32)
     halo = halo_of(bandwidth, grid)
     tiles.fill([result], density_window, grid, halo=halo, description="Density", bandwidth=bandwidth)
     return result

@@ -1,4 +1,4 @@
-"""Small blobs and holes of a class map, found over the whole map at once so that there are no seams."""
+"""Small blobs and holes of a class map, found over a whole piece of tissue at once so that there are no seams."""
 
 import numpy as np
 

@@ -125,7 +125,7 @@ def _packed_keys(bins: np.ndarray, hashes: np.ndarray, row_bits: int) -> np.ndar
 
 def _checksums(hashes: np.ndarray, columns: Columns) -> list[int]:
     """Sums that change with any molecule's place, gene or other values, and not with the order of the rows."""
-    values = [column for name, column in sorted(columns.items()) if name not in ("ticks", "gene", "row")]
+    values = [column for name, column in sorted(columns.items()) if name not in ("ticks", "gene", "row", "depth")]
     return [int(hashes.sum()), *(int((hashes * one.view(f"u{one.itemsize}")).sum()) for one in values)]
 
 

@@ -25,7 +25,7 @@ from spotfield._core.molecules.shards import (
     split_by_shard,
 )
 from spotfield._core.runtime.arrays import positions_in
-from spotfield._core.runtime.memory import release_freed
+from spotfield._core.runtime.memory import release_freed, write_filled
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import active_client, keep_and_report, run, task
 from spotfield._settings import settings
@@ -102,6 +102,11 @@ def _neighborhood(*merged: tuple) -> Neighborhood:
     return Neighborhood([shard for shard, _ in merged])
 
 
+def _squares(box: Box, side: float, halo: float = 0.0) -> tuple[range, ...]:
+    """The rows and the columns of the squares that a box and its halo touch."""
+    return tuple(range(int((box[axis] - halo) // side), -int(-(box[axis + 2] + halo) // side)) for axis in (1, 0))
+
+
 def _strays(sizes: Counter) -> set[ShardKey]:
     """Shards with a handful of molecules, millimetres from the tissue. A grid over them would be mostly empty."""
     few = {key for key, size in sizes.items() if size <= 20}
@@ -169,10 +174,16 @@ class Tiles:
         A `lasting` task still works once the cluster that sorted the molecules has closed.
         """
         shards = self._lasting if lasting else self._shards
-        columns = range(int((box[0] - halo) // SHARD_MICRONS), -int(-(box[2] + halo) // SHARD_MICRONS))
-        rows = range(int((box[1] - halo) // SHARD_MICRONS), -int(-(box[3] + halo) // SHARD_MICRONS))
-        near = [shards[key] for key in itertools.product(rows, columns) if key in shards]
+        near = [shards[key] for key in itertools.product(*_squares(box, SHARD_MICRONS, halo)) if key in shards]
         return task(_neighborhood, *near) if near else None
+
+    def _reach(self, box: Box) -> bool:
+        """Whether any bin that the box touches has a molecule."""
+        for key in self.bin_counts.keys() & itertools.product(*_squares(box, SHARD_MICRONS)):
+            bins = zip(_squares(box, BIN_MICRONS), np.multiply(key, BINS_PER_SIDE), strict=True)
+            if self.bin_counts[key][tuple(slice(max(one.start - at, 0), one.stop - at) for one, at in bins)].any():
+                return True
+        return False
 
     def map_windows(
         self,
@@ -187,8 +198,8 @@ class Tiles:
         """Yield ``function(neighborhood, *inputs, window, grid, **constants)`` for each tile near molecules."""
         tasks = {}
         for window in grid.whole.split(settings.tile_size) if windows is None else windows:
-            if (near := self.around(grid.box(window.grown(halo)))) is not None:
-                tasks[window] = task(function, near, *inputs, window=window, grid=grid, **constants)
+            if self._reach(box := grid.box(window.grown(halo))):
+                tasks[window] = task(function, self.around(box), *inputs, window=window, grid=grid, **constants)
         return zip(tasks, run(list(tasks.values()), description), strict=True)
 
     def fill(
@@ -214,7 +225,7 @@ class _Rasters:
         if self.arrays is None:
             return parts
         for array, part in zip(self.arrays, parts, strict=True):
-            array[window.slices] = part
+            write_filled(array, window.slices, part)
         return None
 
 

@@ -1,9 +1,33 @@
-"""Handing freed memory back to the system."""
+"""Taking memory only where it is written, and handing freed memory back to the system."""
 
 import ctypes
+import mmap
 import sys
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import pyarrow
+
+_LARGE_BYTES = 2**25
+
+
+def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros for a slide's raster. NumPy's take huge pages, so that one written pixel would cost many whole rows."""
+    n_bytes = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    if n_bytes < _LARGE_BYTES or not hasattr(mmap, "MADV_NOHUGEPAGE"):
+        return np.zeros(shape, dtype)
+    pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, dtype).reshape(shape)
+
+
+def write_filled(array: np.ndarray, index: Any, part: np.ndarray) -> None:
+    """Write a part of a `blank`, but leave the memory of its empty rows untouched."""
+    if len(rows := np.flatnonzero(part.any(axis=-1).reshape(-1, part.shape[-2]).any(axis=0))):
+        span = ..., slice(rows[0], rows[-1] + 1), slice(None)
+        array[index][span] = part[span]
 
 
 def release_freed() -> None:

@@ -1,10 +1,12 @@
 """Values that wait in temporary files when memory is short."""
 
+import pickle
 import shutil
 import tempfile
 import threading
 import uuid
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,12 @@ import dask
 import dask.base
 import dask.local
 import dask.threaded
+import numpy as np
+import pyarrow
 
 from spotfield._settings import settings
+
+_ALIGNMENT = 64
 
 
 class TemporaryFolder:
@@ -75,22 +81,42 @@ class _PassThrough:
 
 
 class _OnDisk:
-    def __init__(self, value: Any, folder: TemporaryFolder) -> None:
-        import joblib
+    """A value whose arrays lie one after another in a file."""
 
-        self.path, self._folder = folder.new_file(), folder
-        joblib.dump(value, self.path)
-        weakref.finalize(self, self.path.unlink, missing_ok=True)
+    def __init__(self, value: Any, folder: TemporaryFolder) -> None:
+        self._path, self._folder, buffers = folder.new_file(), folder, []
+        self._pickled = pickle.dumps(value, protocol=5, buffer_callback=lambda one: buffers.append(one.raw()))
+        self._places = []
+        weakref.finalize(self, _remove, self._path)
+        with self._path.open("wb") as file:
+            for buffer in buffers:
+                self._places.append(slice(file.tell(), file.tell() + len(buffer)))
+                file.write(buffer)
+                file.write(bytes(_ALIGNMENT - len(buffer) % _ALIGNMENT))
+
+    def load(self, *, mapped: bool) -> Any:
+        if mapped and self._places:
+            # Arrow's maps outlive their file handle. Python's each keep one open, and a Mac allows only 256.
+            with pyarrow.memory_map(str(self._path)) as file:
+                content = memoryview(file.read_buffer())
+        else:
+            content = np.fromfile(self._path, np.uint8).data
+        return pickle.loads(self._pickled, buffers=[content[place] for place in self._places])
 
     def __reduce__(self) -> tuple:
         # Another machine cannot see the file, and a copy must not outlive it.
-        return unspool, (unspool(self, mapped=False),)
+        return unspool, (self.load(mapped=False),)
+
+    def __deepcopy__(self, _: dict) -> "_OnDisk":
+        return self
+
+
+def _remove(path: Path) -> None:
+    # Windows keeps a file that is still mapped; it goes with its folder.
+    with suppress(OSError):
+        path.unlink()
 
 
 def unspool(value: Any, *, mapped: bool = True) -> Any:
-    """What `Spool.put` was given. Arrays are mapped, so reading a part costs only that part."""
-    if not isinstance(value, _OnDisk):
-        return value
-    import joblib
-
-    return joblib.load(value.path, mmap_mode="c" if mapped else None)
+    """What `Spool.put` was given. Arrays are mapped and read-only, so reading a part costs only that part."""
+    return value.load(mapped=mapped) if isinstance(value, _OnDisk) else value

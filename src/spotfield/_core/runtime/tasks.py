@@ -13,6 +13,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 from tqdm.auto import tqdm
 
+from spotfield._core.runtime.threads import serial_accelerate
 from spotfield._settings import settings
 
 
@@ -21,7 +22,7 @@ def task(function: Callable[..., Any], *inputs: Any, **constants: Any) -> Delaye
     # Built directly, as `dask.delayed` takes as long to search its arguments as a small tile takes to compute.
     name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
     arguments = [TaskRef(one.key) if isinstance(one, Delayed) else DataNode(None, one) for one in inputs]
-    layers: dict = {name: MaterializedLayer({name: Task(name, partial(function, **constants), *arguments)})}
+    layers: dict = {name: MaterializedLayer({name: Task(name, partial(_call, function, **constants), *arguments)})}
     needs: dict = {name: set()}
     for one in (one for one in inputs if isinstance(one, Delayed)):
         (layer,), graph = one.__dask_layers__(), one.dask
@@ -30,6 +31,11 @@ def task(function: Callable[..., Any], *inputs: Any, **constants: Any) -> Delaye
         needs.update(graph.dependencies)
         needs[name].add(layer)
     return Delayed(name, HighLevelGraph(layers, needs))
+
+
+def _call(function: Callable[..., Any], /, *inputs: Any, **constants: Any) -> Any:
+    with serial_accelerate():
+        return function(*inputs, **constants)
 
 
 def share(value: Any) -> Delayed:

@@ -15,6 +15,7 @@ from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import standardize
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.memory import blank
 from spotfield._core.runtime.simd import (
     LANES,
     exp,
@@ -217,7 +218,7 @@ def correlation_map(
     `shared` and `genes` say where the signatures' columns and the tiles' genes stand among the normalisation's.
     """
     model = share(_prepare(normalization, shared, signatures, genes))
-    labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
+    labels, scores = blank(grid.shape, dtype), blank(grid.shape, np.float32)
     options: dict = {"description": "Cell-type map", "bandwidth": bandwidth, "threshold": threshold, "dtype": dtype}
     tiles.fill([labels, scores], _label_window, grid, model, halo=halo_of(bandwidth, grid) + CELL, **options)
     return labels, scores

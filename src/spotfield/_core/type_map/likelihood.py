@@ -10,6 +10,7 @@ from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import positions_in
+from spotfield._core.runtime.memory import blank
 from spotfield._core.runtime.simd import lanes_of, padded
 from spotfield._core.runtime.tasks import share
 from spotfield._core.signatures.evidence import Signatures
@@ -67,7 +68,7 @@ def likelihood_map(
 ) -> tuple[np.ndarray, np.ndarray]:
     """States from 1, with 0 for background, and the probability of each one's type. `naming` moves no border."""
     recipe, table = prepare(tiles, grid, bandwidth, signatures, naming, sharpen=sharpen)
-    labels, scores = np.zeros(grid.shape, dtype), np.zeros(grid.shape, np.float32)
+    labels, scores = blank(grid.shape, dtype), blank(grid.shape, np.float32)
     side = block_side(grid, recipe)
     windows = list(grid.whole.split(max(round(settings.tile_size / side), 1) * side))
     options: dict = {"description": "Cell-type map", "windows": windows, "dtype": dtype}

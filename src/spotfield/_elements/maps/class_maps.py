@@ -18,7 +18,7 @@ from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.store.frame import Frame, matrices, shared_system
 from spotfield._elements.store.freshness import check_fresh
 from spotfield._elements.store.lookup import lookup, results
-from spotfield._elements.store.rasters import as_image, as_labels, computed, finest
+from spotfield._elements.store.rasters import PYRAMID, as_image, as_labels, as_pyramid, computed, finest, needs_pyramid
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import annotating, store
 from spotfield._elements.store.versions import check_readable
@@ -93,6 +93,10 @@ def store_class_map(
     """Add labels `key`, their `class_table` and, if given, the image ``{key}_score`` and further elements."""
     record.geometry = {"grid": asdict(raster.grid), "frame": frame.to_dict()}
     elements = {key: as_labels(raster, frame)}
+    if needs_pyramid(raster.grid):
+        elements[key + PYRAMID] = as_pyramid(elements[key], raster.data)
+        legend = AnnData(obs=table.obs.copy(), uns={name: table.uns[name] for name in table.uns if "_colors" in name})
+        elements[f"{key}{PYRAMID}_table"] = annotating(legend, key + PYRAMID, "label")
     if score is not None:
         elements[f"{key}_score"] = as_image(score[None], ["score"], raster.grid, frame)
     store(sdata, key, record, table, elements | dict(companions or {}), content=[table.X, table.obs])
@@ -213,7 +217,7 @@ def read_class_map(
                 f"`pixel_size` is for your own maps; a pixel of {key!r} is {grid.pixel_size:g} µm. Leave it out."
             )
         score = next((finest(sdata.images[name])[0] for name in result.elements if name in sdata.images), None)
-    column = "state" if result and key != result.key else column
+    column = "state" if result and key != result.key and "state" in table.obs else column
     names = dict(zip(table.obs["label"].astype(int).tolist(), map(str, table.obs[column]), strict=True))
     distinct = list(dict.fromkeys(names.values()))
     colors = stored_colors(table, column) or dict(zip(distinct, colors_for(sdata, distinct, column), strict=True))

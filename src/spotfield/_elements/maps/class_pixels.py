@@ -33,6 +33,11 @@ def class_names(*class_maps: ClassMap) -> list[str]:
 
 
 def read_classes(class_map: ClassMap, names: Sequence[str]) -> Raster:
+    """`lazy_classes` in memory, which only the filled parts take."""
+    return Raster(class_map.grid, computed(lazy_classes(class_map, names)))
+
+
+def lazy_classes(class_map: ClassMap, names: Sequence[str]) -> da.Array:
     """The map with i + 1 for ``names[i]``, and 0 for background and for labels that have no name."""
     number_of = {name: number for number, name in enumerate(names, 1)}
     named = sorted(_named_labels(class_map).items())
@@ -43,6 +48,8 @@ def read_classes(class_map: ClassMap, names: Sequence[str]) -> Raster:
         by_label[labels] = numbers
 
     def convert(block: np.ndarray) -> np.ndarray:
+        if not block.any():
+            return np.zeros(block.shape, numbers.dtype)
         if labels[-1] < _LONGEST_LOOKUP:
             return by_label.take(block.astype(np.intp), mode="clip")
         nearest = np.searchsorted(labels, block).clip(max=len(labels) - 1)
@@ -52,7 +59,7 @@ def read_classes(class_map: ClassMap, names: Sequence[str]) -> Raster:
     if np.prod(lazy.chunksize) > _LARGEST_CHUNK:
         lazy = lazy.rechunk("auto", block_size_limit=_LARGEST_CHUNK * lazy.itemsize)
     meta = np.empty((0,) * lazy.ndim, numbers.dtype)
-    return Raster(class_map.grid, computed(lazy.map_blocks(convert, meta=meta, name=f"classes-{lazy.name}")))
+    return lazy.map_blocks(convert, meta=meta, name=f"classes-{fingerprint_of(lazy.name, labels, numbers)}")
 
 
 def spacing(class_map: ClassMap) -> tuple[float, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Grid, Raster, count_labels
+from spotfield._core.geometry.patches import filled_windows
 from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, read_class_map, store_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
 from spotfield._elements.store.fingerprints import to_json
@@ -47,8 +48,11 @@ def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_dom
         )
     class_map, types = read_class_map(sdata, key, strict=False), list(domains.table.var_names)
     names = list(dict.fromkeys([*types, *class_names(class_map)]))
-    pairs = labels.astype(np.int32) * np.int32(len(names) + 1) + read_classes(class_map, names).data
-    return count_labels(pairs, (n_domains + 1) * (len(names) + 1) - 1).reshape(n_domains + 1, -1)[1:, : len(types) + 1]
+    classes, counts = read_classes(class_map, names).data, np.zeros((n_domains + 1) * (len(names) + 1), np.int64)
+    for window in filled_windows(labels):
+        pairs = labels[window.slices].astype(np.int32) * np.int32(len(names) + 1) + classes[window.slices]
+        counts += count_labels(pairs, len(counts) - 1)
+    return counts.reshape(n_domains + 1, -1)[1:, : len(types) + 1]
 
 
 def type_areas(sdata: SpatialData, domains: ClassMap) -> np.ndarray:

@@ -15,6 +15,7 @@ from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.frame import Frame
 from spotfield._elements.store.lookup import describes_its_image, results
 from spotfield._elements.store.migration import are_old_molecules
+from spotfield._elements.store.rasters import PYRAMID
 from spotfield._elements.store.record import Record
 
 STEP = "pp.density"
@@ -45,7 +46,7 @@ class Field:
     @property
     def vector_field(self) -> str | None:
         """The image of all genes, if one was asked for."""
-        return next(iter(self.record.elements[1:]), None)
+        return next((name for name in self.record.elements[1:] if name != self.key + PYRAMID), None)
 
     @property
     def points(self) -> list[str]:

@@ -10,6 +10,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.domains.partition import renumber
 from spotfield._core.geometry.grid import Raster, count_labels
+from spotfield._core.geometry.patches import filled_windows
 from spotfield._core.signatures.branches import type_order
 from spotfield._core.vectors.markers import marker_texts
 from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, label_dtype, store_class_map
@@ -62,7 +63,8 @@ def store_type_map(
         companions = _state_elements(f"{key}_states", raster, frame, legend, states, pixels)
         raster = Raster(raster.grid, renumber(raster.data, np.append(0, states.types + 1).astype(label_dtype(n_types))))
         pixels = np.bincount(states.types + 1, pixels, n_types + 1)[1:].astype(np.int64)
-        score = score * (raster.data > 0) if states.types.min() < 0 else score
+        for window in filled_windows(score) if states.types.min() < 0 else ():
+            score[window.slices] *= raster.data[window.slices] > 0
         fresh = related_colors(type_order(states.merges, states.types))
     colors = colors_for(sdata, legend.names, fresh=fresh)
     colors = [legend.colors.get(name, color) for name, color in zip(legend.names, colors, strict=True)]

@@ -4,7 +4,7 @@ import itertools
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -18,14 +18,12 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from spatialdata import SpatialData
-from spatialdata.models import PointsModel
 
 from spotfield._core.molecules.scales import BATCHES_WITH_PAIRS, Clues
 from spotfield._core.molecules.shards import Columns
 from spotfield._core.molecules.tiles import BatchSummary, Rows, Tiles, tile_rows
 from spotfield._core.molecules.vendors import clean_name, why_no_counts
 from spotfield._core.runtime.checks import check_choice, listed
-from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.tasks import active_client, task
 from spotfield._elements.points import units
 from spotfield._elements.points.batches import Batch
@@ -35,8 +33,6 @@ from spotfield._elements.store.frame import Frame, flattened, matrices, shared_s
 from spotfield._elements.store.keys import resolve_points
 from spotfield._elements.store.notes import notes
 from spotfield._settings import logger, settings
-
-_MANY_ROWS = 500_000
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
 _latest: dict[str, Tiles] = {}
@@ -245,52 +241,6 @@ class Slide:
                     "another name."
                 )
         _check_overlap(list(boxes), corners[:, 0], corners[:, 1])
-
-    def extended(self, frames: Sequence[Delayed], added: Mapping[str, Any]) -> dd.DataFrame:
-        """A new points element: the input's rows and columns, with more columns.
-
-        `frames` has a task for each of ``batches(None)`` that returns ``with_columns(batch, {...})``, and `added`
-        gives the new columns' dtypes. Several pieces come out in the coordinates of the first.
-        """
-        first = self.points[self.keys[0]]
-        meta = self.empty_frame.assign(**{name: pd.Series(dtype=dtype) for name, dtype in added.items()})
-        meta.attrs = {}
-        if len(self.keys) > 1:
-            meta = meta.astype(dict.fromkeys("xyz"[: self.ndim], np.float64))
-        meta = dd.utils.clear_known_categories(meta)
-        if len(self.keys) > 1:
-            to_first = np.linalg.inv(self.placements[self.keys[0]])
-            moves = [
-                to_first @ self.placements[key] for key, one in self.points.items() for _ in range(one.npartitions)
-            ]
-            frames = [task(_moved, one, matrix=move, ndim=self.ndim) for one, move in zip(frames, moves, strict=True)]
-        points = dd.from_delayed(list(frames), meta=meta, verify_meta=False)
-        # `PointsModel.parse` would compute the frame to learn its categories, and may reorder rows.
-        points.attrs["spatialdata_attrs"] = {
-            **first.attrs.get("spatialdata_attrs", {}),
-            "feature_key": self.gene_columns[self.keys[0]],
-        }
-        points.attrs["transform"] = {
-            system: one for system, one in first.attrs["transform"].items() if system in self.frame.to_systems
-        }
-        PointsModel.validate(points)
-        return points
-
-
-def with_columns(batch: Batch, columns: Mapping[str, Any]) -> pd.DataFrame:
-    """A batch's frame with more columns, given as arrays so that no index is aligned."""
-    if len(batch.frame) > _MANY_ROWS:
-        # This runs while a slide is written, when freed partitions would otherwise pile up.
-        release_freed()
-    frame = batch.frame.assign(**columns)
-    frame.attrs = {}
-    return frame
-
-
-def _moved(frame: pd.DataFrame, matrix: np.ndarray, ndim: int) -> pd.DataFrame:
-    axes = list("xyz"[:ndim])
-    coords = frame[axes].to_numpy(np.float64) @ matrix[:ndim, :ndim].T + matrix[:ndim, 3]
-    return frame.assign(**dict(zip(axes, coords.T, strict=True)))
 
 
 def _left_out(summaries: Sequence[BatchSummary]) -> Counter:

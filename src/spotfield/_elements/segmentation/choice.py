@@ -12,7 +12,7 @@ from spotfield._elements.store.lookup import makers
 
 Keys = str | Sequence[str] | None
 
-_ID_COLUMNS = ("cell_id", "cell_ID", "CellID", "cell")
+_ID_COLUMNS = ("cell_id", "cell_ID", "CellID", "global_cell_id", "cell")
 # sopa names its latest cells and its column of ids in the attrs, and keeps shapes that are no cells.
 _SOPA_CELLS, _SOPA_COLUMN = "boundaries_shapes", "transcript_to_cell_assignment"
 _SOPA_REGIONS = ("image_patches", "transcripts_patches", "sopa_patches", "region_of_interest")

@@ -12,6 +12,7 @@ from anndata import AnnData
 from scipy import sparse
 from spatialdata import SpatialData
 
+from spotfield._core.geometry.patches import Patches
 from spotfield._core.geometry.polygon_pixels import pixels_in
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap
@@ -67,16 +68,16 @@ def footprints(sdata: SpatialData, table_key: str, class_map: ClassMap) -> Itera
 
 
 def classes_under_cells(
-    sdata: SpatialData, table_key: str, class_map: ClassMap, classes: np.ndarray, score: np.ndarray | None = None
+    sdata: SpatialData, table_key: str, class_map: ClassMap, classes: np.ndarray | Patches, score: Patches | None = None
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
     """Cells by classes, background first: how many of a cell's pixels have the class, and the sum of their scores."""
     shape = (sdata.tables[table_key].n_obs, int(classes.max()) + 1)
     keys, counts, sums = [], [], []
     for rows, pixels in footprints(sdata, table_key, class_map):
-        index, distinct = pd.factorize(rows * shape[1] + classes.ravel()[pixels])
+        index, distinct = pd.factorize(rows * shape[1] + classes.take(pixels))
         keys.append(distinct)
         counts.append(np.bincount(index))
-        sums.append(counts[-1] * np.nan if score is None else np.bincount(index, score.ravel()[pixels]))
+        sums.append(counts[-1] * np.nan if score is None else np.bincount(index, score.take(pixels)))
     where = np.divmod(np.concatenate(keys), shape[1])
     return sparse.csr_array((np.concatenate(counts), where), shape), sparse.csr_array(
         (np.concatenate(sums), where), shape

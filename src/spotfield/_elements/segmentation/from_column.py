@@ -1,6 +1,5 @@
 """A segmentation that is a column of cell ids in the points."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.molecules.shards import Molecules
+from spotfield._core.molecules.vendors import find_column
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import run, task
 from spotfield._elements.points.batches import Batch
@@ -25,7 +25,7 @@ def _ids_and_fovs(batch: Batch, column: str, by_element: bool) -> tuple[np.ndarr
     """For each row a code, and for each code the id and the field of view as text."""
     id_codes, ids = pd.factorize(batch.frame[column], use_na_sentinel=False)
     fov_codes, fovs = np.zeros(len(id_codes), int), pd.Index([batch.key if by_element else ""])
-    if name := next((name for name in FOV_COLUMNS if name in batch.frame), None):
+    if name := find_column(batch.frame.columns, FOV_COLUMNS):
         fov_codes, fovs = pd.factorize(batch.frame[name], use_na_sentinel=False)
     codes, pairs = pd.factorize(id_codes * len(fovs) + fov_codes)
     id_codes, fov_codes = np.divmod(pairs, max(len(fovs), 1))
@@ -48,18 +48,27 @@ def _without_markers(places: pd.DataFrame, source: str) -> pd.DataFrame:
     marked = cell_ids.means_no_cell(places["id"])
     places = places[~marked]
     boxes = cell_ids.boxes_by(places, ["id"])
+    marker = _unusual_marker(places, boxes[boxes["id"] != "0"])
+    if marker is not None:
+        logger.warning(f"In {source}, the id {marker!r} lies all over the slide and is read as no cell.")
+        places, boxes = places[places["id"] != marker], boxes[boxes["id"] != marker]
     zero, spans = (boxes["id"] == "0").to_numpy(), cell_ids.spans(boxes)
     # Ids that count from 0 have a cell 0, which is as large as the others. As a marker, 0 lies everywhere.
     if zero.any() and not zero.all():
-        smallest, largest = (0, 2) if marked.any() else (0.3, 1.5)
+        smallest, largest = (0, 2) if marked.any() or marker is not None else (0.3, 1.5)
         if smallest * np.median(spans[~zero]) <= spans[zero][0] <= min(largest * spans[~zero].max(), 100):
             return places
-    places, boxes = places[places["id"] != "0"], boxes[~zero]
+    return places[places["id"] != "0"]
+
+
+def _unusual_marker(places: pd.DataFrame, boxes: pd.DataFrame) -> str | None:
+    """The one id that is far too wide for a cell, if it fills its extent or lies wherever the cells do."""
     large = boxes["id"][cell_ids.spanning(boxes[["x0", "y0", "x1", "y1"]].to_numpy())]
-    if len(large) == 1 and cell_ids.scattered(places[places["id"] == large.iloc[0]], ["id"]).empty:
-        logger.warning(f"In {source}, the id {listed(list(large))} lies all over the slide and is read as no cell.")
-        return places[places["id"] != large.iloc[0]]
-    return places
+    if len(large) != 1:
+        return None
+    own = places[places["id"] == large.iloc[0]]
+    is_everywhere = places["patch"].drop_duplicates().isin(own["patch"]).mean() > 0.5
+    return large.iloc[0] if is_everywhere or cell_ids.scattered(own, ["id"]).empty else None
 
 
 def _restart(places: pd.DataFrame, column: str) -> bool:
@@ -78,6 +87,7 @@ class ColumnSource:
     """The cells that a column names. Each is one segment."""
 
     column: str
+    columns: list[str]  #: those that must be read
     by_element: bool  #: whether each points element is a field of view
     by_fov: bool  #: whether a cell's name is ``{id}_{fov}``
     names: pd.Index
@@ -90,10 +100,9 @@ class ColumnSource:
                 f"`cell_column`: there is no {column!r}. The columns are {listed(list(missing[0].columns), 30)}."
             )
         source, by_element = f"the column {column!r}", len(slide.keys) > 1
-        tasks = [
-            task(_places, batch, column=column, by_element=by_element)
-            for batch in slide.batches([column, *FOV_COLUMNS])
-        ]
+        fovs = (find_column(points.columns, FOV_COLUMNS) for points in slide.points.values())
+        columns = [column, *filter(None, fovs)]
+        tasks = [task(_places, batch, column=column, by_element=by_element) for batch in slide.batches(columns)]
         parts: list[pd.DataFrame] = []
         for part in run(tasks, "Reading cell ids"):
             parts.append(part)
@@ -112,11 +121,7 @@ class ColumnSource:
         boxes = boxes.assign(length=boxes["id"].str.len()).sort_values(["length", "id"])
         cell_ids.check_sizes(boxes[["x0", "y0", "x1", "y1"]].to_numpy(), boxes["id"].to_numpy(), source)
         corners = [reach_of(boxes[[f"x{i}", f"y{j}"]].to_numpy()) for i in "01" for j in "01"]
-        return cls(column, by_element, by_fov, pd.Index(boxes["id"].array), np.maximum.reduce(corners))
-
-    @property
-    def columns(self) -> Sequence[str]:
-        return [self.column, *FOV_COLUMNS]
+        return cls(column, columns, by_element, by_fov, pd.Index(boxes["id"].array), np.maximum.reduce(corners))
 
     def segments(self, batch: Batch) -> np.ndarray:
         """Each row's cell, or -1."""

@@ -17,6 +17,7 @@ from spatialdata.models import ShapesModel
 from spotfield._core.cells.blocks import Finder, Segmentation, measure_hulls, sub_ticks
 from spotfield._core.geometry.hulls import centres_of, empty_hulls, merge_hulls, reach_of
 from spotfield._core.molecules.shards import Box, Columns
+from spotfield._core.molecules.vendors import find_column
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
 from spotfield._elements.points.batches import Batch
@@ -33,10 +34,12 @@ from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.versions import check_readable
 
-_NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id")
+_NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id", "in_nucleus")
 
 
-def _carried(batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: str | None, planes: dict) -> Columns:
+def _carried(
+    batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: str | None, planes: dict, axes: dict, depth: bool
+) -> Columns:
     columns = {} if column is None else {"segment": column.segments(batch)}
     if fine:
         columns["fine"] = sub_ticks(batch.coords)
@@ -44,15 +47,21 @@ def _carried(batch: Batch, column: ColumnSource | None, *, fine: bool, nuclear: 
         codes, values = pd.factorize(batch.frame[nuclear], use_na_sentinel=False)
         text = cell_ids.as_ids(values).str.lower()
         flags = (
-            text == "nuclear" if nuclear == "CellComp" else ~(cell_ids.means_no_cell(text) | text.isin(["0", "false"]))
+            text == "nuclear"
+            if find_column([nuclear], ["CellComp"])
+            else ~(cell_ids.means_no_cell(text) | text.isin(["0", "false"]))
         )
         columns["nuclear"] = np.asarray(flags, bool)[codes]
+    if depth:
+        columns["depth"] = batch.frame[axes[batch.key][2]].to_numpy(np.float32, na_value=np.nan)
     if planes:
         weights = planes[batch.key]
-        axes = (
-            weight * batch.frame[axis].to_numpy(float) for axis, weight in zip("xyz", weights, strict=False) if weight
+        terms = (
+            weight * batch.frame[axis].to_numpy(float)
+            for axis, weight in zip(axes[batch.key], weights, strict=False)
+            if weight
         )
-        plane = sum(axes, np.full(len(batch.frame), weights[3] + 1e-6))
+        plane = sum(terms, np.full(len(batch.frame), weights[3] + 1e-6))
         columns["plane"] = np.floor(np.nan_to_num(plane, nan=-1)).clip(-(2**15), 2**15 - 1).astype(np.int16)
     return columns
 
@@ -64,7 +73,7 @@ def _planes(sdata: SpatialData, slide: Slide, keys: list[str]) -> dict[str, np.n
         return {}
     if finest(sdata.labels[volumes[0]]).shape[0] == 1:
         return {key: np.zeros(4) for key in slide.keys}
-    if len(volumes) > 1 or any("z" not in points.columns for points in slide.points.values()):
+    if len(volumes) > 1 or any(len(axes) < 3 for axes in slide.axes.values()):
         raise ValueError(
             f"The 3D labels {listed(volumes)} must be one element, and the points must have a z coordinate. If "
             "the planes are channels, or z is not known, pass one plane as 2D labels."
@@ -100,7 +109,9 @@ class Segments:
         nuclear_only: bool = False,
         extra_key: Keys = None,
         exact: bool = False,
+        depth: bool = False,
     ) -> None:
+        """With `depth`, the molecules carry any z of the points, in its own units, as the column ``depth``."""
         self.slide = slide
         wanted = [extra_key] if isinstance(extra_key, str) else list(extra_key or ())
         found_nothing = [one.key for one in results(sdata) if one.step == "tl.find_cells" and not one.names]
@@ -116,7 +127,7 @@ class Segments:
         self._inputs = {record.key: record.latest for record in ours}
         self._sources = sources_of(sdata, [*keys, *extra_keys], slide.keys[0])
         shared = set.intersection(*(set(points.columns) for points in slide.points.values()))
-        nuclear = next((name for name in _NUCLEAR_COLUMNS if name in shared), None) if nuclear_only else None
+        nuclear = find_column(sorted(shared), _NUCLEAR_COLUMNS) if nuclear_only else None
         if nuclear_only and nuclear is None:
             raise ValueError(
                 f"`nuclear_only` needs one of the columns {listed(_NUCLEAR_COLUMNS)}. Without one, name the nuclei's "
@@ -127,8 +138,16 @@ class Segments:
         by_column = None if column is None else ColumnSource.read(slide, column)
         self.elements = [self._read(sdata, key, len(keys) > 1) for key in [*keys, *extra_keys]]
         planes = _planes(sdata, slide, [*keys, *extra_keys])
-        read = [*(by_column.columns if by_column else ()), *filter(None, [nuclear]), *("z" if planes else "")]
-        carried = partial(_carried, fine=bool(self.elements) or exact, nuclear=nuclear, planes=planes)
+        z_columns = [axis for axes in slide.axes.values() for axis in axes[2:]]
+        depth = depth and len(z_columns) == len(slide.keys)
+        read = [
+            *(by_column.columns if by_column else ()),
+            *filter(None, [nuclear]),
+            *(z_columns if planes or depth else ()),
+        ]
+        carried = partial(
+            _carried, fine=bool(self.elements) or exact, nuclear=nuclear, planes=planes, axes=slide.axes, depth=depth
+        )
         self.tiles = slide.tiles_with(
             carried, share(by_column and replace(by_column, hulls=empty_hulls(0))), columns=read
         )

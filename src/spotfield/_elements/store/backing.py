@@ -1,16 +1,29 @@
 """The files that a lazy element reads."""
 
 import os
+import re
 from pathlib import Path
 
 import dask.dataframe as dd
+
+_HOUSEKEEPING = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """What a folder holds, in order, without the files that macOS and Windows leave everywhere."""
+    return sorted(entry for entry in folder.iterdir() if not _HOUSEKEEPING.fullmatch(entry.name))
+
+
+def is_remote(path: str | Path) -> bool:
+    """Whether it is a URL, also once `Path` has mangled its slashes. A drive's single letter is no scheme."""
+    return re.search(r"\w\w:[/\\]", str(path)) is not None
 
 
 def file_state(path: str | Path) -> tuple | None:
     """What changes when a file, or any file in a folder, is rewritten. None if it is gone."""
     try:
         if Path(path).is_dir():
-            return tuple((entry.name, file_state(entry)) for entry in sorted(Path(path).iterdir()))
+            return tuple((entry.name, file_state(entry)) for entry in entries_of(Path(path)))
         status = os.stat(path)
     except FileNotFoundError:
         return None
@@ -29,4 +42,4 @@ def points_files(points: dd.DataFrame) -> list[Path] | None:
         elif not kind.startswith("FromPandas"):
             return None
     paths = [Path(file) for file in files]
-    return None if any(":/" in str(file) or "*" in str(file) for file in files) else paths
+    return None if any(is_remote(file) or "*" in str(file) for file in files) else paths

@@ -56,7 +56,7 @@ def _note_unread(sdata: SpatialData) -> None:
     unread = set(journal.unread)
     for kind in KINDS if journal.path is not None else ():
         held = getattr(sdata, kind)
-        lacking = {entry.name for entry in Path(str(journal.path), kind).glob("*")} - set(held) - journal.retired
+        lacking = {entry.name for entry in Path(str(journal.path), kind).glob("[!.]*")} - set(held) - journal.retired
         # `read_zarr` selects by kind, so an object with one element of a kind has read all that were there.
         unread |= lacking - set(saved) if held else lacking
     _journals[sdata] = journal._replace(unread=frozenset(unread))

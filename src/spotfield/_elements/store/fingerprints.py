@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import dask
@@ -83,7 +84,7 @@ def content_of(element: Any) -> str:
         chunks = (*(1,) * (array.ndim - 2), _PIXELS_AT_ONCE, _PIXELS_AT_ONCE)
         blocks = array.rechunk(chunks, method="tasks").to_delayed().ravel()
         return fingerprint_of(
-            array.shape, dask.compute(*map(dask.delayed(fingerprint_of), blocks), scheduler="threads")
+            array.shape, dask.compute(*map(dask.delayed(_fingerprint_of_block), blocks), scheduler="threads")
         )
     if isinstance(element, dd.DataFrame):
         digest = hashlib.sha1()
@@ -91,6 +92,15 @@ def content_of(element: Any) -> str:
             digest.update(pd.util.hash_pandas_object(partition.compute(), index=False).to_numpy().data)
         return digest.hexdigest()[:16]
     return fingerprint_of(element)
+
+
+def _fingerprint_of_block(block: np.ndarray) -> str:
+    return fingerprint_of(block) if block.any() else _fingerprint_of_zeros(block.shape, block.dtype)
+
+
+@cache
+def _fingerprint_of_zeros(shape: tuple[int, ...], dtype: np.dtype) -> str:
+    return fingerprint_of(np.zeros(shape, dtype))
 
 
 def schema_of(element: Any) -> str:

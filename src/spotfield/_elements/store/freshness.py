@@ -10,6 +10,7 @@ from spotfield._elements.store.fingerprints import content_of, fingerprint_of, p
 from spotfield._elements.store.frame import matrices, shared_system
 from spotfield._elements.store.lookup import describes_its_image, results
 from spotfield._elements.store.record import Record
+from spotfield._elements.store.versions import check_readable
 from spotfield._settings import logger
 
 # Other columns of shapes bear on no result.
@@ -70,6 +71,7 @@ def _outdated(
         if used not in (earlier.fingerprint, normalized, earlier.latest):
             return record, key
         if read and record.geometry and not is_cropped(sdata, record) and not describes_its_image(sdata, earlier):
+            check_readable(sdata, key)
             return record, key
         if (found := _outdated(sdata, earlier, by_key, read)) is not None:
             return found

@@ -10,6 +10,7 @@ from spotfield._elements.store.fingerprints import schema_of
 from spotfield._elements.store.lookup import makers
 
 _OUR_POINT_COLUMNS = {"sparcle_status", "cell_type_score"}
+_SOPA_POINTS = "transcripts_dataframe"  # in the attrs
 
 
 def element_names(sdata: SpatialData) -> list[str]:
@@ -76,6 +77,8 @@ def resolve_points(sdata: SpatialData, points_key: str | Sequence[str] | None) -
     """The points elements that `points_key` means."""
     if not isinstance(sdata, SpatialData):
         raise TypeError(f"Expected a SpatialData, not {type(sdata).__name__}. `io.read_transcripts` makes one.")
+    if points_key is None and (hinted := sdata.attrs.get(_SOPA_POINTS)) in list(sdata.points):
+        return [hinted]
     ours = makers(sdata) if points_key is None and len(sdata.points) > 1 else {}
     theirs = [name for name in sdata.points if name not in ours]
     # The attrs may be gone, but our copies of the points keep their added columns.

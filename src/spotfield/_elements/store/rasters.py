@@ -1,9 +1,7 @@
 """Rasters in and out of images and labels."""
 
-import itertools
 import uuid
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -12,31 +10,21 @@ from spatialdata.models import Image2DModel, Image3DModel, Labels2DModel, Labels
 from xarray import DataArray, DataTree
 
 from spotfield._core.geometry.grid import Grid, Raster
-from spotfield._core.runtime.spool import Spool, unspool
+from spotfield._core.geometry.patches import Patches
+from spotfield._core.runtime.memory import blank, write_filled
 from spotfield._elements.store.frame import Frame
-from spotfield._settings import settings
 
-_CHUNK_PIXELS = 1024
-
-
-def _chunked(array: np.ndarray) -> da.Array:
-    """Chunks that are views of the array, where `from_array` would copy and hash it. A large array waits on disk."""
-    side = _CHUNK_PIXELS if array[..., 0, 0].size == 1 else _CHUNK_PIXELS // 2
-    chunks = da.core.normalize_chunks((*array.shape[:-2], side, side), array.shape)
-    name = f"raster-{uuid.uuid4().hex}"
-    keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
-    blocks: list = [array[index] for index in da.core.slices_from_chunks(chunks)]
-    if array.nbytes > settings.memory_budget / 5:
-        spool = Spool(0)
-        blocks = [(partial(unspool, spool.put(block, block.nbytes), mapped=False),) for block in blocks]
-    return da.Array(dict(zip(keys, blocks, strict=True)), name, chunks, meta=array[(slice(0),) * array.ndim])
+#: The ending of a pyramid's name.
+PYRAMID = "_pyramid"
+# A viewer draws a raster as one texture, which graphics cards limit to this side or twice it.
+_WIDEST_PLAIN, _WIDEST_TOP, _PYRAMID_FACTOR = 8192, 2048, 4
 
 
 def as_image(data: np.ndarray | da.Array, channels: Sequence[str], grid: Grid, frame: Frame) -> DataArray:
     """An image element from an array with channels first."""
     model = Image2DModel if grid.ndim == 2 else Image3DModel
     return model.parse(
-        _chunked(data) if isinstance(data, np.ndarray) else data,
+        Patches(data).lazy() if isinstance(data, np.ndarray) else data,
         dims=("c", *"zyx"[-grid.ndim :]),
         c_coords=list(channels),
         transformations=frame.transformations(grid.ndim, grid.matrix),
@@ -48,7 +36,31 @@ def as_labels(raster: Raster, frame: Frame) -> DataArray:
     grid = raster.grid
     model = Labels2DModel if grid.ndim == 2 else Labels3DModel
     transformations = frame.transformations(grid.ndim, grid.matrix)
-    return model.parse(_chunked(raster.data), dims=tuple("zyx"[-grid.ndim :]), transformations=transformations)
+    # spatialdata's tables, and so `aggregate`, refuse ids of one byte.
+    data = Patches(raster.data).lazy(np.promote_types(raster.data.dtype, np.uint16))
+    return model.parse(data, dims=tuple("zyx"[-grid.ndim :]), transformations=transformations)
+
+
+def needs_pyramid(grid: Grid) -> bool:
+    """Whether viewers cannot show a raster on this grid as it is."""
+    return grid.ndim == 2 and max(grid.shape) > _WIDEST_PLAIN
+
+
+def as_pyramid(element: DataArray, pixels: np.ndarray) -> DataTree:
+    """A 2D image or labels, which hold these `pixels`, at several scales."""
+    sides = element.shape[-2:]
+    n_levels = int(np.ceil(np.emath.logn(_PYRAMID_FACTOR, max(sides) / _WIDEST_TOP)))
+    steps = [_PYRAMID_FACTOR**level for level in range(1, n_levels + 1)]
+    # Levels are every few pixels: resampling would mix labels, and would work through the empty area.
+    levels = [pixels[..., step // 2 :: step, step // 2 :: step] for step in steps if step <= min(sides)]
+    model = Image2DModel if "c" in element.dims else Labels2DModel
+    tree = model.parse(element.copy(), scale_factors=[_PYRAMID_FACTOR] * len(levels), chunks=element.data.chunksize)
+    for node, level in zip(tree.values(), [None, *levels], strict=True):
+        (array,) = node.data_vars.values()
+        array.data = (
+            element.data if level is None else Patches(level[tuple(map(slice, array.shape))]).lazy(element.dtype)
+        )
+    return tree
 
 
 def finest(element: DataArray | DataTree) -> DataArray:
@@ -58,9 +70,20 @@ def finest(element: DataArray | DataTree) -> DataArray:
 
 def computed(array: Any) -> np.ndarray:
     """A lazy array in memory, chunk by chunk and in this process, where our own rasters already are."""
-    result = np.zeros(array.shape, array.dtype)
-    da.store(da.asarray(array), result, lock=False, scheduler="threads")
-    return result
+    target = _WhereFilled(blank(array.shape, array.dtype))
+    da.store(da.asarray(array), target, lock=False, scheduler="threads")
+    return target.array
+
+
+class _WhereFilled:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __dask_tokenize__(self) -> str:
+        return uuid.uuid4().hex  # or dask would hash the pixels
+
+    def __setitem__(self, index: Any, chunk: np.ndarray) -> None:
+        write_filled(self.array, index, chunk)
 
 
 def values_at(array: Any, positions: np.ndarray) -> np.ndarray:

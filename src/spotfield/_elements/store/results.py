@@ -9,6 +9,7 @@ from spatialdata import SpatialData
 from spatialdata.models import TableModel
 
 from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.memory import release_freed
 from spotfield._elements.store.changes import retire, transaction
 from spotfield._elements.store.fingerprints import fingerprint_of, schema_of, size_of
 from spotfield._elements.store.freshness import check_fresh
@@ -61,6 +62,7 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
             write_note(sdata, "records", record.key, record.to_dict() if record.table is None else None)
         for name, element in elements.items():
             sdata[name] = element
+    release_freed()
     if elements:
         logger.info(f"{record.step}: added {listed(list(elements))}")
     return record

@@ -11,6 +11,7 @@ from typing import Any
 import zarr
 from spatialdata import SpatialData, get_dask_backing_files
 
+from spotfield._elements.store.backing import is_remote
 from spotfield._elements.store.changes import KINDS, home_of
 from spotfield._elements.store.notes import our_attrs
 
@@ -44,7 +45,7 @@ def is_zarr_group(folder: Path) -> bool:
 def check_readable(sdata: SpatialData, name: str) -> None:
     """Refuse a lazy element whose files are gone, which zarr would read as zeros, or are another version by now."""
     for file in map(Path, get_dask_backing_files(sdata[name])):
-        if ":/" not in str(file) and not file.exists():
+        if not is_remote(file) and not file.exists():
             raise ValueError(
                 f"{name!r} is read from {file}, which has been moved or deleted. Move it back, or read the store again."
             )
