@@ -332,3 +332,18 @@ def test_an_abundant_gene_is_thinned_and_says_so(sdata, monkeypatch):
     common, rare = (len(one.get_offsets()) for one in ax.collections)
     assert (common, rare) == (pytest.approx(counts.iloc[0] / 2, rel=0.1), counts.iloc[-1])
     assert ax.get_legend().get_texts()[-2].get_text() == f"{counts.index[0]} (a random 50%)"
+
+
+def test_a_label_image_gives_outlines():
+    sdata, cells = own_map(np.zeros((40, 60), np.uint8), ["a"]), np.zeros((80, 120), np.int32)
+    cells[20:40, 20:50], cells[20:40, 50:70] = 70_001, 70_002
+    sdata["cells"] = Labels2DModel.parse(cells, transformations={"global": Scale([0.5, 0.5], ("x", "y"))})
+    ax = sf.pl.cell_types(sdata, cells_key="cells")
+    x = np.arange(2, 58, 0.05)
+    lit = x[rendered(ax, np.column_stack([x, np.full(len(x), 15)]))[:, 0] > 0.1]
+    assert set(np.round(2 * lit) / 2) == {10, 25, 35}
+
+
+def test_single_molecules_show_in_a_wide_view(sdata):
+    ax = sf.pl.cell_types(sdata, zoom=(-3000, -2000, 3000, 2000), genes="gene_02", alpha=0)
+    assert rendered(ax, [(110, 80)]).min() > 0.8

@@ -64,7 +64,7 @@ class CellType:
 class Domain:
     name: str
     color: str
-    share: float  # of the area of all cells
+    share: float  # of the area of all domains
     shares: list[float]
     parts: list[tuple[CellType, float]]  # from the largest
 
@@ -137,21 +137,21 @@ def is_probability(sample: Sample) -> bool:
     return result is not None and result.params.get("method") == "likelihood"
 
 
-def describe_domains(sdata: SpatialData, samples: list[Sample], types: list[CellType]) -> list[Domain]:
+def describe_domains(sdata: SpatialData, surveys: list[Survey], types: list[CellType]) -> list[Domain]:
     """The domains of all samples. The types learn in which of them they lie."""
-    maps = [sample.domains for sample in samples]
-    areas = [get.domain_composition(sdata, domains_key=one.key, normalize=None) if one else None for one in maps]
-    if all(one is None for one in areas):
+    maps = [one for survey in surveys if (one := survey.sample.domains)]
+    if not maps:
         return []
-    pooled = pd.concat(areas).groupby(level=0, sort=False).sum()
-    colors = {name: color for one in maps if one for name, color in one.colors.items()}
-    totals = [pd.Series(dtype=float) if one is None else one.sum(axis=1) / one.to_numpy().sum() for one in areas]
+    pooled = pd.concat([get.domain_composition(sdata, domains_key=one.key, normalize=None) for one in maps])
+    pooled = pooled.groupby(level=0, sort=False).sum()
+    colors = {name: color for one in maps for name, color in one.colors.items()}
+    pixels = pd.DataFrame([survey.domain_pixels for survey in surveys]).reindex(columns=pooled.index).fillna(0)
+    shares, by_sample = frequencies(pixels.sum().to_numpy()), frequencies(pixels.to_numpy())
     by_name, domains = {one.name: one for one in types}, []
-    for name, row in pooled.iterrows():
+    for index, (name, row) in enumerate(pooled.iterrows()):
         parts = (row[row > 0] / row.sum()).sort_values(ascending=False)
         made_of = [(by_name[key], share) for key, share in parts.items() if key in by_name]
-        shares = [one.get(name, 0.0) for one in totals]
-        domains.append(Domain(name, to_hex(colors[name]), row.sum() / pooled.to_numpy().sum(), shares, made_of))
+        domains.append(Domain(name, to_hex(colors[name]), shares[index], by_sample[:, index].tolist(), made_of))
     titles = {domain.name: domain.title for domain in domains}
     for name in by_name.keys() & set(pooled.columns):
         parts = (pooled[name] / pooled[name].sum()).nlargest(3)

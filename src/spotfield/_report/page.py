@@ -74,7 +74,7 @@ def _explored(sdata: SpatialData, samples: list[Sample]) -> dict[str, Any]:
     genes = genes if any(sample.field for sample in samples) else []
     surveys = survey(sdata, samples, genes)
     classes.measure_types(sdata, types, surveys)
-    domains = classes.describe_domains(sdata, samples, types)
+    domains = classes.describe_domains(sdata, surveys, types)
     names = [one.name for one in types], [one.name for one in domains]
     data = {
         "types": [{"title": one.title, "color": one.color, "share": one.share, "hint": one.hint} for one in types],

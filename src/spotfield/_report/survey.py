@@ -39,11 +39,16 @@ class Survey:
     step: int  # every so many pixels of the map were taken
     tissue: list[Window]  # the squares that have a cell type
     planes: list[Plane]
-    pixels: pd.Series  # of each type, on the whole map
+    pixels: pd.Series  # of each type in view, before thinning
     scores: pd.Series  # the mean of each type, missing if the map has none
     markers: pd.DataFrame  # molecules: x, y and `gene`, a position among the page's genes
     marker_chances: np.ndarray  # the share of each gene's molecules that those are
     fair_draw: pd.DataFrame  # molecules of all genes alike, with any column that names their field of view
+
+    @property
+    def domain_pixels(self) -> pd.Series:
+        names = class_names(self.sample.domains) if self.sample.domains else []
+        return _summed([square.counts for square in self.planes[0].domains], names)
 
 
 def survey(sdata: SpatialData, samples: list[Sample], genes: list[str]) -> list[Survey]:
@@ -58,10 +63,14 @@ def survey(sdata: SpatialData, samples: list[Sample], genes: list[str]) -> list[
     for sample, found in zip(samples, counted, strict=True):
         names, tissue = class_names(sample.types), [window for window, _, _ in found]
         planes = [_plane(sample, z, step, tissue) for z in (None, *_heights(sample, n_planes))]
-        pixels = pd.Series(sum((counts for _, counts, _ in found), np.zeros(len(names) + 1, int))[1:], names)
+        pixels = _summed([counts for _, counts, _ in found], names)
         molecules = _molecules(sdata, sample, genes, _MOST_MARKER_MOLECULES // len(samples))
         surveys.append(Survey(sample, step, tissue, planes, pixels, _mean_scores(planes[0], names), *molecules))
     return surveys
+
+
+def _summed(counts: list[np.ndarray], names: list[str]) -> pd.Series:
+    return pd.Series(sum(counts, np.zeros(len(names) + 1, int))[1:], names)
 
 
 def _heights(sample: Sample, most: int) -> list[float]:

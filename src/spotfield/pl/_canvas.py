@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import to_rgba_array
+from matplotlib.colors import to_rgba, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -88,9 +88,14 @@ def legend(
     plt.setp(drawn.get_texts(), **PLAIN)
 
 
+def as_rgba(colors: Sequence[Any]) -> np.ndarray:
+    """A row of four bytes for each colour."""
+    return np.rint(np.array([to_rgba(color) for color in colors]) * 255).astype(np.uint8)
+
+
 def dot_style(n_dots: int, size: float | None = None) -> dict[str, Any]:
     """Arguments of `scatter` under which a panel's dots neither vanish nor cover each other."""
-    return {"s": size or float(np.clip(25_000 / max(n_dots, 1), 0.3, 20)), "linewidths": 0, "rasterized": True}
+    return {"s": size or float(np.clip(25_000 / max(n_dots, 1), 0.6, 20)), "linewidths": 0, "rasterized": True}
 
 
 def dots(
@@ -98,10 +103,11 @@ def dots(
 ) -> dict[str, str]:
     """Points in their groups' `colors`, over grey ones for the rest. Returns the colours that were used."""
     rows = pd.Index(list(colors)).get_indexer(np.asarray(groups, object))
-    order = np.argsort(rows >= 0, kind="stable")
-    ax.scatter(
-        *coords[order, :2].T, c=to_rgba_array([*colors.values(), GREY])[rows[order]], **dot_style(len(rows), size)
-    )
+    palette = to_rgba_array([*colors.values(), GREY])
+    others, chosen = rows < 0, rows >= 0
+    ax.scatter(*coords[others, :2].T, c=GREY, **dot_style(len(rows), size))
+    # Sized by their own number, so that a rare group shows among many others.
+    ax.scatter(*coords[chosen, :2].T, c=palette[rows[chosen]], **dot_style(np.count_nonzero(chosen), size))
     used = set(rows.tolist())
     return {name: color for row, (name, color) in enumerate(colors.items()) if row in used}
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap
 from spotfield._elements.maps.class_pixels import class_names
 from spotfield._elements.views.classes import Square, aligned, blank, squares
 from spotfield._elements.views.view import MAX_SIDE, View
+from spotfield.pl._canvas import as_rgba
 
 _MUTED = "#80808050"
 _DOTS_A_SIDE = 500
@@ -60,7 +60,7 @@ class Classes:
 
     def draw(self, ax: Axes, colors: Mapping[str, str], alpha: float = 1, *, dots: bool = True) -> dict[str, str]:
         """Paint the classes that have `colors`, and the others grey. Returns the colours of those in view."""
-        lookup = as_bytes(["none", *(colors.get(name, _MUTED) for name in self.names)])
+        lookup = as_rgba(["none", *(colors.get(name, _MUTED) for name in self.names)])
         ax.imshow(lookup[self.pixels], extent=self.extent, interpolation="nearest", alpha=alpha)
         n_bins = np.bincount(self.places[:, 0].astype(int), minlength=len(lookup))
         shown = [number for number, name in enumerate(self.names, 1) if name in colors and n_bins[number]]
@@ -72,7 +72,7 @@ class Classes:
             rare = np.array(shown)[np.cumsum(n_bins[shown]) <= max(room, _DOTS_A_SIDE)]
             number, x, y = self.places[np.isin(self.places[:, 0], rare)].T
             size = 3 if share == _DOTTED_SHARE else 6
-            ax.scatter(x, y, c=lookup[number.astype(int)] / 255, s=size, linewidths=0, rasterized=True)
+            ax.scatter(x, y, c=lookup[number.astype(int)] / 255, s=size, alpha=alpha, linewidths=0, rasterized=True)
         present = {self.names[number - 1] for number in shown}
         return {name: color for name, color in colors.items() if name in present}
 
@@ -90,7 +90,3 @@ def _places(square: Square, side: int) -> np.ndarray:
     first = np.unique(keys, return_index=True)[1]
     corner = square.window
     return np.column_stack([numbers[first], columns[first] + corner.left + 0.5, rows[first] + corner.top + 0.5])
-
-
-def as_bytes(colors: list) -> np.ndarray:
-    return np.rint(np.array([to_rgba(color) for color in colors]) * 255).astype(np.uint8)

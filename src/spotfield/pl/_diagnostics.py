@@ -150,12 +150,12 @@ class _Pages:
             axes = np.array([figure.add_subplot(at) for at in (grid[0, :3], grid[0, 3:], grid[1, :4], grid[1, 4:])])
             places, pixels, profile, layout = axes
             _canvas.dots(places, self.coords[self.on_slide], self.groups[self.on_slide], color)
-            places.set_title(f"{name}: {(self.groups == name).sum():,} vectors", **_canvas.PLAIN)
+            places.set_title(f"Type {name}: {(self.groups == name).sum():,} vectors", **_canvas.PLAIN)
             if self.classes is None:
                 pixels.text(0.5, 0.5, "No map yet: run tl.map_cell_types", ha="center", transform=pixels.transAxes)
             else:
                 self.classes.draw(pixels, color)
-            pixels.set_title("pixels on the map")
+            pixels.set_title("Its pixels on the map")
             for ax in (places, pixels):
                 _view.frame(ax, self.view, "white")
             self._draw_profile(profile, name)
@@ -165,9 +165,9 @@ class _Pages:
         return axes
 
     def _draw_profile(self, ax: Axes, name: str) -> None:
-        profile, title = self.signatures.loc[name], "mean expression"
+        profile, title = self.signatures.loc[name], "Mean expression"
         if len(profile) > _MOST_GENES:
-            profile, title = profile.nlargest(_MOST_GENES), f"the {_MOST_GENES} highest genes"
+            profile, title = profile.nlargest(_MOST_GENES), f"The {_MOST_GENES} highest genes"
         positions = np.arange(len(profile))
         ax.bar(positions, profile, color=self.colors[name])
         if self.reference is not None and self.correlations is not None:

@@ -11,7 +11,7 @@ from spotfield._elements.maps.type_maps import in_tree_order
 from spotfield._elements.views.classes import field_of
 from spotfield._elements.views.view import View, Zoom
 from spotfield.pl import _canvas, _overlays, _view
-from spotfield.pl._classes import Classes, as_bytes, chosen_colors
+from spotfield.pl._classes import Classes, chosen_colors
 
 # A map lets this much of an image through, and fades as far behind molecules.
 _SHEER = 0.5
@@ -59,7 +59,7 @@ def cell_types(
     genes
         Genes whose molecules to draw as dots. Of more than 200,000 in view, a random share is drawn.
     cells_key
-        Shapes whose outlines to draw, such as ``"sparcle_cells"``.
+        Shapes or labels whose outlines to draw, such as ``"sparcle_cells"``.
     alpha
         The map's opacity. By default 0.5 with an image or genes, and otherwise 1.
     palette
@@ -164,7 +164,7 @@ def domains(
         shown = Classes.read(class_map, view, z).draw(ax, colors, _opacity(alpha, image_key, genes), dots=False)
         if cells is not None:
             types = Classes.read(cells, view, z)
-            veil = as_bytes([(background, 0.7), "none"])
+            veil = _canvas.as_rgba([(background, 0.7), "none"])
             ax.imshow(veil[(types.pixels > 0).view(np.uint8)], extent=types.extent, interpolation="nearest")
         _overlays.draw_image(ax, sdata, image_key, channel, class_map.frame, view, background)
         _overlays.draw_outlines(ax, sdata, cells_key, class_map.frame, view, background)

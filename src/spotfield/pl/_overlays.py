@@ -14,15 +14,18 @@ from spotfield._elements.maps.edits import as_names
 from spotfield._elements.maps.fields import Field
 from spotfield._elements.references.matching import gene_positions
 from spotfield._elements.store.frame import Frame
+from spotfield._elements.store.keys import resolve
 from spotfield._elements.views.images import Backdrop, as_bytes
 from spotfield._elements.views.molecules import chances_within, count_molecules, draw_molecules
-from spotfield._elements.views.outlines import outlines_in
+from spotfield._elements.views.outlines import edges_in, outlines_in
 from spotfield._elements.views.view import MAX_SIDE, View
 from spotfield._settings import logger
+from spotfield.pl._canvas import as_rgba
 from spotfield.pl._view import is_light
 
 _MOST_MOLECULES = 200_000
 _MOST_OUTLINES = 200_000
+_EDGE_PIXELS = 1000  # along a side, so that one is as wide as a line
 _ON_DARK = ("#ffffff", "#ffe600", "#00f0ff", "#ff4df0", "#5cff4d", "#ff7a29")
 _ON_LIGHT = ("#000000", "#d60000", "#0047e0", "#b000b8", "#007a1f", "#c26a00")
 
@@ -50,13 +53,18 @@ def draw_image(
 def draw_outlines(ax: Axes, sdata: SpatialData, key: str | None, frame: Frame, view: View, background: Any) -> None:
     if key is None:
         return
+    width = float(np.clip(250 / max(view.width, view.height), 0.15, 0.9))
+    ink = "black" if is_light(background) else "white"
+    if resolve(key, [*sdata.shapes, *sdata.labels], [], "cells_key")[0] in sdata.labels:
+        edges = edges_in(sdata, key, frame, view, max(view.width, view.height) / _EDGE_PIXELS)
+        shades = as_rgba(["none", (ink, width)])[edges.view(np.uint8)]
+        ax.imshow(shades, extent=(view.left, view.right, view.bottom, view.top), zorder=2)
+        return
     vertices, rings, n_in_view = outlines_in(sdata, key, frame, view, _MOST_OUTLINES)
     if n_in_view > _MOST_OUTLINES:
         logger.warning(f"Drawing the middle {_MOST_OUTLINES:,} of {n_in_view:,} outlines. Choose a part with `zoom`.")
     # One broken line draws many times as fast as a path for each cell.
     line = np.insert(vertices, np.flatnonzero(np.diff(rings)) + 1, np.nan, axis=0)
-    width = np.clip(250 / max(view.width, view.height), 0.15, 0.9)
-    ink = "black" if is_light(background) else "white"
     ax.add_collection(LineCollection([line], colors=ink, linewidths=width, alpha=0.8, rasterized=n_in_view > 5_000))
 
 
@@ -83,8 +91,14 @@ def draw_genes(
         drawn = drawn[(drawn["z"] - z).abs() <= field.bandwidth]
     colors = list(_ON_LIGHT if is_light(background) else _ON_DARK)
     colors += distinct_colors(max(len(totals) - len(colors), 0), colors)
-    size = np.clip(1_500 / max(view.width, view.height), 0.5, 12)
-    style = {"s": size, "edgecolors": background, "linewidths": 0.3 * (size > 4), "rasterized": True, "zorder": 3}
+    size = np.clip(1_500 / max(view.width, view.height), 1.2, 12)
+    style = {
+        "s": size,
+        "edgecolors": background if size > 4 else "none",
+        "linewidths": 0.3,
+        "rasterized": True,
+        "zorder": 3,
+    }
     for gene in np.argsort(-totals.to_numpy(), kind="stable"):
         ax.scatter(*drawn.loc[drawn["gene"] == gene, ["x", "y"]].to_numpy().T, c=colors[gene], **style)
     mark = {"marker": "o", "linestyle": "", "markersize": 5, "markeredgecolor": "black", "markeredgewidth": 0.5}

@@ -48,6 +48,7 @@ def add_scale_bar(ax: Axes) -> None:
     """Under the panel's right end, on the line of the axis label, where it hides no tissue."""
     below = ax.transAxes + ScaledTranslation(0, -19 / 72, ax.figure.dpi_scale_trans)
     place = {"location": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": below, "border_pad": 0, "pad": 0}
+    ax.apply_aspect()
     thickness = 3 / 72 * ax.figure.dpi / ax.bbox.height
     style = {"frameon": False, "scale_loc": "left", "width_fraction": thickness, "font_properties": {"size": 9}}
     ax.add_artist(ScaleBar(1, "um", color=ax.xaxis.label.get_color(), **place, **style))

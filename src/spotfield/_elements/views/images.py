@@ -25,6 +25,7 @@ class Backdrop:
 
     levels: list[da.Array]  # c, (z,) y, x, from the finest
     to_microns: np.ndarray
+    resampling: Image.Resampling = Image.Resampling.BILINEAR
 
     @classmethod
     def of(cls, sdata: SpatialData, key: str, frame: Frame, channel: str | int | None = None) -> Self:
@@ -32,6 +33,11 @@ class Backdrop:
         levels = _levels(element)
         channels = _channels(levels[0], key, channel)
         return cls([da.asarray(level.data)[channels] for level in levels], frame.to_microns(element, key))
+
+    @classmethod
+    def of_labels(cls, sdata: SpatialData, key: str, frame: Frame) -> Self:
+        levels = [da.asarray(level.data)[None] for level in _levels(sdata.labels[key])]
+        return cls(levels, frame.to_microns(sdata.labels[key], key), Image.Resampling.NEAREST)
 
     @property
     def pixel_size(self) -> float:
@@ -48,8 +54,8 @@ class Backdrop:
         to_level = np.diag([*1 / shrink, 1, 1]) @ np.linalg.inv(self.to_microns)
         corners = apply(to_level, np.array([[x, y] for x in view.box[::2] for y in view.box[1::2]]))
         step = max(int(pixel_size / self.pixel_size / shrink[0]), 1)
-        low = np.floor(corners.min(axis=0) - step).clip(0).astype(int)
-        high = np.minimum(np.ceil(corners.max(axis=0) + step), level.shape[:-3:-1]).astype(int)
+        low = np.floor(corners.min(axis=0) + 1e-6).clip(0).astype(int)
+        high = np.minimum(np.ceil(corners.max(axis=0) - 1e-6), level.shape[:-3:-1]).astype(int)
         if (high <= low).any():
             return None
         part = level[..., low[1] : high[1] : step, low[0] : high[0] : step]
@@ -61,7 +67,7 @@ class Backdrop:
         matrix = (to_level @ from_picture)[:2, [0, 1, 3]]
         # A pixel that was taken stands for the square of `step` pixels around it.
         matrix[:, 2] -= low - (step - 1) / 2
-        options = (size, Image.Transform.AFFINE, tuple((matrix / step).ravel()), Image.Resampling.BILINEAR)
+        options = (size, Image.Transform.AFFINE, tuple((matrix / step).ravel()), self.resampling)
         pixels = np.dstack([Image.fromarray(one).transform(*options, fillcolor=np.nan) for one in source])
         return None if np.isnan(pixels).all() else pixels
 

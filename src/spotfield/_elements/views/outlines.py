@@ -6,6 +6,7 @@ from spatialdata import SpatialData
 
 from spotfield._elements.store.frame import Frame, apply
 from spotfield._elements.store.keys import resolve
+from spotfield._elements.views.images import Backdrop
 from spotfield._elements.views.view import View
 
 
@@ -31,3 +32,10 @@ def outlines_in(
     chosen[is_circle] = shapely.buffer(chosen[is_circle], radii[rows][is_circle], quad_segs=4)
     vertices, rings = shapely.get_coordinates(shapely.get_exterior_ring(shapely.get_parts(chosen)), return_index=True)
     return apply(to_microns, vertices), rings, n_in_view
+
+
+def edges_in(sdata: SpatialData, key: str, frame: Frame, view: View, pixel_size: float) -> np.ndarray:
+    """The view in pixels of this size, true where one of the labels `key` ends."""
+    pixels = Backdrop.of_labels(sdata, key, frame).read(view, pixel_size)
+    ids = np.zeros((1, 1)) if pixels is None else np.nan_to_num(pixels[..., 0])
+    return (np.diff(ids, axis=0, append=ids[-1:]) != 0) | (np.diff(ids, axis=1, append=ids[:, -1:]) != 0)
