@@ -346,4 +346,5 @@ def test_a_label_image_gives_outlines():
 
 def test_single_molecules_show_in_a_wide_view(sdata):
     ax = sf.pl.cell_types(sdata, zoom=(-3000, -2000, 3000, 2000), genes="gene_02", alpha=0)
-    assert rendered(ax, [(110, 80)]).min() > 0.8
+    places = sdata["transcripts"].compute().query("gene == 'gene_02'")[["x", "y"]].to_numpy()
+    assert np.median(rendered(ax, places)) > 0.8
