@@ -109,7 +109,7 @@ def test_cosmx_objects_are_judged_by_their_pixel_column():
 
 
 def test_sopa_names_its_points_and_marks_poor_rows():
-    elements = {"spots": points(SPOTS.assign(qv=np.arange(300) / 5))}
+    elements = {"centroids": points(SPOTS[:5]), "spots": points(SPOTS.assign(qv=np.arange(300) / 5))}
     sdata = SpatialData(points=elements, attrs={"transcripts_dataframe": "spots"})
     assert sf.get.input_summary(sdata)["molecules analysed"] == 200
     sdata["spots"]["low_quality_transcript"] = sdata["spots"]["qv"] < 30
