@@ -10,7 +10,7 @@ from dask.delayed import Delayed
 from scipy import sparse
 
 from spotfield._core.cells.counts import Tally, assemble
-from spotfield._core.geometry.hulls import bounds_of, centres_of, empty_hulls, hulls_of, merge_hulls
+from spotfield._core.geometry.hulls import N_DIRECTIONS, bounds_of, centres_of, empty_hulls, hulls_of, merge_hulls
 from spotfield._core.geometry.stars import N_RAYS, extents_of
 from spotfield._core.molecules.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
@@ -27,7 +27,8 @@ SEGMENTED = 2**16 - 1
 
 _MOLECULES_PER_BLOCK = 250_000
 _SIDES = 450.0, 2000.0
-_OUTCOME_BYTES = 100_000_000
+#: What the blocks' results may hold in memory.
+OUTCOME_BYTES = 100_000_000
 
 
 def sub_ticks(coords: np.ndarray) -> np.ndarray:
@@ -73,6 +74,11 @@ class View:
         _, first, local = np.unique(self.cell, return_index=True, return_inverse=True)
         return first, merge_hulls(self.hulls, local, len(first)), np.append(local, -1).astype(np.int32)[self.segment]
 
+    def cells_of(self, segment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cells in view; and for each of these segments, its cell's position among them, or -1."""
+        cells, local = np.unique(self.cell, return_inverse=True)
+        return cells, np.append(local, -1).astype(np.int32)[segment]
+
 
 class Outcome(NamedTuple):
     """What one block adds to the counts."""
@@ -87,8 +93,14 @@ class Outcome(NamedTuple):
     batch_starts: np.ndarray
 
 
-def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], nuclear_only: bool, **rest: Any) -> View:
+def _gathered(near: Neighborhood, box: Box, halo: float) -> tuple[Molecules, np.ndarray]:
     molecules = near.gather((box[0] - halo, box[1] - halo, box[2] + halo, box[3] + halo))
+    x, y = molecules.coords[:, 0], molecules.coords[:, 1]
+    return molecules, (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
+
+
+def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], nuclear_only: bool, **rest: Any) -> View:
+    molecules, core = _gathered(near, box, halo)
     segment = np.full(len(molecules), -1, np.int32)
     local = np.full(rest["segments"].max(initial=0) + 2, -1, np.int32)
     local[rest["segments"]] = np.arange(len(rest["segments"]))
@@ -96,9 +108,16 @@ def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], n
         np.copyto(segment, local[np.minimum(finder(molecules), len(local) - 1)], where=segment < 0)
         if nuclear_only:
             segment[~(molecules["nuclear"] | np.append(rest["found"], False)[segment])] = -1
-    x, y = molecules.coords[:, 0], molecules.coords[:, 1]
-    core = (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
     return View(box, molecules, core, segment, **rest)
+
+
+def _carried_view(near: Neighborhood, *, box: Box, halo: float, n_genes: int) -> View:
+    molecules, core = _gathered(near, box, halo)
+    held = np.bincount(molecules["cell"] + 1, minlength=1)[1:] > 0
+    cells = np.flatnonzero(held)
+    segment = np.append(np.cumsum(held, dtype=np.int32) - 1, np.int32(-1))[molecules["cell"]]
+    hulls = np.zeros((len(cells), N_DIRECTIONS))
+    return View(box, molecules, core, segment, cells, cells, hulls, np.zeros(len(cells), bool), n_genes)
 
 
 def _boxes(tiles: Tiles) -> Iterator[Box]:
@@ -138,6 +157,12 @@ def views(tiles: Tiles, cells: Segmentation, halo: float, boxes: Sequence[Box] |
     return tasks
 
 
+def carried_views(tiles: Tiles, halo: float) -> list[Delayed]:
+    """`views` of molecules that carry their cell, or -1, as the column ``cell``. They have no outlines."""
+    boxes = [box for box in _boxes(tiles) if tiles.around(box) is not None]
+    return [task(_carried_view, tiles.around(box, halo), box=box, halo=halo, n_genes=len(tiles.genes)) for box in boxes]
+
+
 def _segment_hulls(view: View) -> tuple[np.ndarray, np.ndarray]:
     return view.segments, hulls_of(view.molecules.coords, view.segment, len(view.segments))
 
@@ -155,7 +180,7 @@ class Ledger:
 
     def __init__(self, tiles: Tiles) -> None:
         self.offsets = np.cumsum([0] + [batch.n_rows for batch in tiles.batches])
-        self._spool = Spool(_OUTCOME_BYTES)
+        self._spool = Spool(OUTCOME_BYTES)
 
     def enter(
         self,
@@ -172,8 +197,7 @@ class Ledger:
         iteration but the last.
         """
         molecules = view.molecules
-        cells, local = np.unique(view.cell, return_inverse=True)
-        cell = np.append(local, -1).astype(np.int32)[np.where(view.core, segment, -1)]
+        cells, cell = view.cells_of(np.where(view.core, segment, -1))
         shape = len(cells), view.n_genes
         counts = count_matrix(cell, molecules.genes, molecules.counts, shape)
         segmented = count_matrix(np.where(fixed, cell, -1), molecules.genes, molecules.counts, shape)
@@ -182,7 +206,7 @@ class Ledger:
             heights = np.bincount(cell + 1, molecules.coords[:, 2] * molecules.counts, len(cells) + 1)[1:]
         extents = np.zeros((len(cells), N_RAYS), np.float32)
         if probability is not None:
-            centres = centres_of(merge_hulls(view.hulls, local, len(cells)))
+            centres = centres_of(view.whole_cells()[1])
             extents = extents_of(molecules.coords, np.where(fixed, -1, cell), centres)
         start = segmented.data.sum(dtype=float)
         assigned = np.array([start, *(start + np.array(earlier)), counts.data.sum(dtype=float)])
@@ -223,7 +247,7 @@ class Totals:
 
     def by_batch(self) -> list[Any]:
         """For each batch of input rows, held by a spool: each row's cell or -1, and its stored probability."""
-        spool, batches = Spool(_OUTCOME_BYTES), []
+        spool, batches = Spool(OUTCOME_BYTES), []
         # Several batches at a time, as each pass opens every outcome.
         groups = itertools.groupby(range(len(self.offsets) - 1), lambda batch: self.offsets[batch] // 20_000_000)
         for members in (list(group) for _, group in groups):

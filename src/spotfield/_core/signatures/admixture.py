@@ -29,13 +29,24 @@ def fit_admixture(
     met = frequencies(
         (one_hot(labels, len(pooled)).T @ sparse.diags(depths(counts) / (depths(exposure) + 1e-9)) @ exposure).toarray()
     )
-    np.fill_diagonal(met, 0)
-    raw, rows = frequencies(pooled), np.arange(len(pooled))
+    own, shares = cleaned(frequencies(pooled), met)
+    return own * pooled.sum(axis=1, keepdims=True), shares
+
+
+def cleaned(raw: np.ndarray, met: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`fit_admixture` from each label's gene frequencies, and the share of each label in its surroundings."""
+    met, rows = met * (1 - np.eye(len(met))), np.arange(len(raw))
     own, shares = raw, np.zeros_like(met)
     for source in np.argsort(-met, axis=1, kind="stable")[:, :_SOURCES].T:
-        order = np.argsort(own / raw[source], axis=1, kind="stable")
-        have, could = (np.take_along_axis(one, order, axis=1).cumsum(axis=1) for one in (own, raw[source]))
-        last = rows, (could < _ANCHOR_SHARE).sum(axis=1)
-        shares[rows, source] = np.minimum(have[last] / could[last], _MOST_LEAK * met[rows, source])
+        most = anchored_shares(own, raw[source], _ANCHOR_SHARE)
+        shares[rows, source] = np.minimum(most, _MOST_LEAK * met[rows, source])
         own = np.maximum(own - shares[rows, source][:, None] * raw[source], _LEAST_OWN * raw)
-    return own * pooled.sum(axis=1, keepdims=True), shares
+    return own, shares
+
+
+def anchored_shares(targets: np.ndarray, sources: np.ndarray, anchor_share: float) -> np.ndarray:
+    """Row by row, how much of a source a target holds if the anchors, this share of the source, are all foreign."""
+    order = np.argsort(targets / sources, axis=1, kind="stable")
+    have, could = (np.take_along_axis(one, order, axis=1).cumsum(axis=1) for one in (targets, sources))
+    last = np.arange(len(order)), (could < anchor_share).sum(axis=1)
+    return have[last] / could[last]

@@ -1,0 +1,186 @@
+"""The odds that a molecule leaked in from each source, and the fit of those odds to the slide.
+
+Before its gene is seen, a molecule's odds of coming from a source rather than its own cell are
+``(near rate × near share + far rate × far share) × a factor for its height``, with two rates for each pair of lineages.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from spotfield._core.cells.cleaning.exposure import SOURCES, Exposed
+from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.kernels import kernel
+from spotfield._core.signatures.admixture import anchored_shares, cleaned
+from spotfield._core.signatures.labelling import ratios_of
+
+_HEIGHTS, _HEIGHT_STEP = 5, 0.45  # standard deviations
+_ROUNDS = 40
+_HASTE, _LONGEST_STRIDE, _LONGEST_STEP = 1.5, 50.0, 0.4
+_FIRST_RATE = 0.5
+_FAR_A_NEAR = 1.5  # the most that the usual far rate may be; it is 0.2 to 0.9 in real tissue
+_PRIOR_MOLECULES = 10.0  # that a pair's rates, or a gene's own share, must outweigh
+_MOST_MOBILE = 3.0  # how many times more or less readily than others a gene may leak
+# Remnants are judged on most of a source's molecules, once the rates have nearly settled.
+_ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
+_LEAST_OWN = 0.001  # of any gene's count
+#: A gene is the cell's own response where it is this many times as frequent as a leak would make it.
+RESPONSE = 3.0
+# Nor is a gene taken for a leak if the cell's lineage has it this many times as often as the source.
+_MARKER_FOLD = 2.0
+
+
+class Leaks(NamedTuple):
+    """The fitted model."""
+
+    profiles: np.ndarray  #: lineages by genes: their own frequencies
+    leaking: np.ndarray  #: lineages by genes: those of what they lose, since some genes lie nearer a cell's edge
+    #: Targets by sources by genes: the frequency of what comes with that source. It exceeds `leaking`
+    #: for the genes that the target makes in response.
+    arriving: np.ndarray
+    removable: np.ndarray  #: the part of `arriving` that is not the target's
+    rates: np.ndarray  #: targets by sources by (near, far)
+    by_height: np.ndarray
+
+
+@kernel(fastmath=True, inline="always")
+def height_bin(height: float) -> int:
+    """A position in `Leaks.by_height`."""
+    return min(int(abs(height) / _HEIGHT_STEP), _HEIGHTS - 1)
+
+
+@kernel(fastmath=True)
+def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Molecules by target and gene; by source too; and as [attributed, predicted], by rate and by height."""
+    lengths, lineages, sources, far, genes, weights, heights, near = exposed
+    profiles, _, arriving, _, rates, by_height = leaks
+    seen, by_gene, by_rate = np.zeros_like(profiles), np.zeros_like(arriving), np.zeros((2, *rates.shape))
+    at_height, at = np.zeros((2, _HEIGHTS)), 0
+    near_odds, far_odds = np.zeros(SOURCES, np.float32), np.zeros(SOURCES, np.float32)
+    near_rates, sums = np.zeros(SOURCES, np.float32), np.zeros((SOURCES, 2, 2), np.float32)
+    for cell, target in enumerate(lineages):
+        n_sources, sums[:] = np.count_nonzero(far[cell]), 0
+        for slot in range(n_sources):
+            near_rates[slot] = rates[target, sources[cell, slot], 0]
+            far_odds[slot] = rates[target, sources[cell, slot], 1] * far[cell, slot]
+        for row in range(at, at + lengths[cell]):
+            gene, height = genes[row], height_bin(heights[row])
+            own, factor, foreign, odds = profiles[target, gene], by_height[height], np.float32(0), np.float32(0)
+            for slot in range(n_sources):
+                near_odds[slot] = near_rates[slot] * near[row, slot]
+                odds += near_odds[slot] + far_odds[slot]
+                foreign += (near_odds[slot] + far_odds[slot]) * arriving[target, sources[cell, slot], gene]
+            after = weights[row] * factor / (own + factor * foreign)
+            before = weights[row] * factor / (np.float32(1) + factor * odds)
+            seen[target, gene] += weights[row]
+            at_height[0, height] += after * foreign
+            at_height[1, height] += before * odds
+            for slot in range(n_sources):
+                given_gene = after * arriving[target, sources[cell, slot], gene]
+                by_gene[target, sources[cell, slot], gene] += given_gene * (near_odds[slot] + far_odds[slot])
+                sums[slot, 0, 0] += given_gene * near_odds[slot]
+                sums[slot, 0, 1] += given_gene * far_odds[slot]
+                sums[slot, 1, 0] += before * near_odds[slot]
+                sums[slot, 1, 1] += before * far_odds[slot]
+        for slot in range(n_sources):
+            for kind, channel in np.ndindex(2, 2):
+                by_rate[kind, target, sources[cell, slot], channel] += sums[slot, kind, channel]
+        at += lengths[cell]
+    return seen, by_gene, by_rate, at_height
+
+
+def _first_profiles(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
+    """As clean as they can be. From the raw ones, EM takes far longer to empty a leaked marker."""
+    pairs = np.repeat(exposed.lineage, SOURCES), exposed.sources.ravel()
+    met = sparse.coo_matrix(((exposed.far * exposed.lengths[:, None]).ravel(), pairs), (len(raw),) * 2).toarray()
+    rows = np.bincount(exposed.lineage, exposed.lengths, len(raw))
+    return frequencies(cleaned(raw, met / np.maximum(rows, 1)[:, None])[0])
+
+
+class _Fit:
+    """The state of EM."""
+
+    def __init__(self, exposed: Exposed, raw: np.ndarray) -> None:
+        self.raw, self.profiles = raw, _first_profiles(exposed, raw)
+        #: By target, source and gene: whether the target is too rich in it for any leak to be the cause.
+        self.is_marker = raw[:, None] > _MARKER_FOLD * raw
+        self.response = np.zeros(self.is_marker.shape, np.float32)
+        self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
+        self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
+        self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
+
+    def leaks(self) -> Leaks:
+        leaking = frequencies(self.profiles * self.mobility).astype(np.float32)
+        arriving = self.response + leaking
+        removable = np.where(self.is_marker | (arriving > RESPONSE * leaking), leaking, arriving)
+        parts = self.profiles, leaking, arriving, removable, self.rates, self.by_height
+        return Leaks(*(one.astype(np.float32, copy=False) for one in parts))
+
+    def improve(self, exposed: Exposed, *, remnants: bool) -> None:
+        leaks = self.leaks()
+        seen, by_gene, (attributed, predicted), at_height = _tally(exposed, leaks)
+        moved = (by_gene * leaks.removable / leaks.arriving).sum(axis=1)
+        shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
+        # Where the sample has few molecules of a gene, its leak follows from the shares of the sources.
+        expected = np.minimum(shares @ leaks.leaking / self.raw, 1)
+        foreign = (moved + _PRIOR_MOLECULES * expected) / (seen + _PRIOR_MOLECULES)
+        self.profiles = frequencies(self.raw * np.maximum(1 - foreign, _LEAST_OWN))
+        if remnants:
+            self.profiles = _without_remnants(self.profiles, leaks.leaking, shares, _LEAST_OWN * self.raw)
+        self.response = _responses(by_gene, leaks.leaking, predicted.sum(axis=2))
+        mobility = _reshaped(self.mobility, moved.sum(axis=0), predicted.sum(axis=(0, 2)) @ leaks.leaking)
+        self.mobility = mobility.clip(1 / _MOST_MOBILE, _MOST_MOBILE)
+        self.by_height = _reshaped(self.by_height, *at_height)
+        self._move_rates(attributed, predicted)
+
+    def _move_rates(self, attributed: np.ndarray, predicted: np.ndarray) -> None:
+        self.usual = (attributed.sum(axis=(0, 1)) + 1e-3) / ((predicted / self.rates).sum(axis=(0, 1)) + 1e-3)
+        steps = _steps(self.rates / self.usual, attributed, predicted)
+        # EM creeps where genes tell little, so a rate strides out for as long as it keeps its direction.
+        longer = np.minimum(self._strides * _HASTE, _LONGEST_STRIDE)
+        self._strides, self._steps = np.where(steps * self._steps > 0, longer, 1 + self._strides / 4), steps
+        self.rates = self.rates * np.exp((self._strides * steps).clip(-_LONGEST_STEP, _LONGEST_STEP))
+
+
+def fit_leaks(exposed: Exposed, pooled: np.ndarray) -> Leaks:
+    """By EM on a sample of cells. `pooled` has all cells' counts by lineage, which pin down the rarer genes."""
+    overall = frequencies(pooled.sum(axis=0) + 0.5)
+    fit = _Fit(exposed, ratios_of(pooled, overall) * overall)
+    for done in range(_ROUNDS):
+        fit.improve(exposed, remnants=done >= _ROUNDS - _LAST_ROUNDS)
+    # Cells also resemble their surroundings without any leak. Only a rise towards their edges proves one.
+    fit.rates[..., 1] *= min(_FAR_A_NEAR * fit.usual[0] / fit.usual[1], 1)
+    leaks = fit.leaks()
+    return leaks._replace(removable=leaks.removable * ~fit.is_marker)
+
+
+def _steps(factors: np.ndarray, attributed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """EM's steps in the logarithms of some factors, under a prior around 1."""
+    return np.log((attributed + _PRIOR_MOLECULES) / (predicted + _PRIOR_MOLECULES * factors))
+
+
+def _reshaped(factors: np.ndarray, attributed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Factors after one step that leaves their common level to the rates."""
+    return factors * np.exp(_steps(factors, attributed, predicted * attributed.sum() / (predicted.sum() + 1e-9)))
+
+
+def _without_remnants(profiles: np.ndarray, leaking: np.ndarray, shares: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Less what they still hold of their main sources in proportion, if that is less than has been taken out.
+
+    A lineage that always lies among the same neighbours shows the likelihood only a part of their leak.
+    """
+    rows = np.arange(len(profiles))
+    for source in np.argsort(-shares, axis=1, kind="stable")[:, :2].T:
+        remnants = anchored_shares(profiles, leaking[source], _ANCHOR_SHARE)
+        remnants *= remnants < shares[rows, source]
+        profiles = np.maximum(profiles - remnants[:, None] * leaking[source], floor)
+    return frequencies(profiles)
+
+
+def _responses(by_gene: np.ndarray, leaking: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """By target, source and gene: the frequency beyond the source's, where that is no chance."""
+    predicted = predicted[:, :, None].astype(np.float32) + np.float32(1e-6)
+    leaked = predicted * leaking
+    excess = by_gene - leaked
+    return np.where(excess > 0.5 * leaked + 4 * np.sqrt(leaked + 1), excess / predicted, np.float32(0))

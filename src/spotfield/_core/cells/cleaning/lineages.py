@@ -1,0 +1,133 @@
+"""Lineages: the finest groups of cells that a cell's own molecules tell apart."""
+
+import numpy as np
+from scipy import sparse
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial import cKDTree
+
+from spotfield._core.cells.cleaning.census import Census
+from spotfield._core.runtime.arrays import frequencies, row_blocks
+from spotfield._core.runtime.draws import lottery
+from spotfield._core.signatures.admixture import anchored_shares
+from spotfield._core.signatures.candidates import directions
+from spotfield._core.signatures.counting import one_hot, without_gaps
+from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
+
+_MOST_CELLS = 20_000  # a type of 1 cell in 500 then has 40
+_NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
+_CELLS_A_CLUSTER, _MOST_CLUSTERS = 25, 30
+_ROUNDS = 4
+#: A group with fewer cells has no profile of its own.
+LEAST_CELLS = 6
+# A cluster's surroundings include its own kind, so half of their molecules serve as anchors, and some must be left.
+_ANCHOR_SHARE, _MOST_FOREIGN = 0.5, 0.7
+#: How far apart lineages are, as a share of the usual distance in the tissue. A user's groups need less than clusters,
+#: among which are the same type in other surroundings.
+CLUSTERS_APART, GROUPS_APART = 0.45, 0.25
+# They also differ by this many nats in a usual cell of the shallower, which bounds the chance of mistaking them,
+_NATS_A_CELL = 4.0
+# and this many a molecule before cleaning. Nearer ones are relatives however deep their cells are.
+_NATS_A_MOLECULE = 0.03
+# A group is double-positive if this share of its molecules lie beyond so many times what can be explained.
+_DOUBLE_SHARE, _FAR_MORE = 0.08, 3.0
+
+
+class CellSample:
+    """A bounded draw of the cells that have molecules, with their neighbours. It ignores the cells' order."""
+
+    def __init__(self, census: Census, seed: int) -> None:
+        filled = np.flatnonzero(census.sizes > 0)
+        draws = lottery((census.centres[filled] * 16).astype(np.int64), seed)
+        self.rows = filled[np.argsort(draws, kind="stable")[:_MOST_CELLS]]
+        ranks = np.arange(min(_NEIGHBORS, len(filled) - 1)) + 2
+        nearest = filled[
+            cKDTree(census.centres[filled], balanced_tree=False).query(census.centres[self.rows], ranks)[1]
+        ]
+        starts = np.arange(len(self.rows) + 1) * len(ranks)
+        entries = np.ones(nearest.size, np.float32), nearest.ravel(), starts
+        #: Sampled cells by all cells: 1 for a neighbour.
+        self.around = sparse.csr_matrix(entries, (len(self.rows), len(census.sizes)))
+
+
+def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
+    """For each row of `counts`, the likeliest of the groups of `known` rows that are large enough."""
+    sizes = np.bincount(labels[labels >= 0])
+    priors = np.where(sizes >= min(LEAST_CELLS, sizes.max()), np.log(sizes + 1e-9), -np.inf)
+    pooled = label_sums(known, labels)
+    overall = frequencies(pooled.sum(axis=0) + 0.5)
+    table = np.log(frequencies(pooled + 0.5 * len(overall) * overall)).T.astype(np.float32, order="C")
+    blocks = row_blocks(counts.shape[0], len(sizes))
+    return np.concatenate([(counts[rows].astype(np.float32) @ table + priors).argmax(axis=1) for rows in blocks])
+
+
+def fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.Generator) -> np.ndarray:
+    """Each cell's cluster of raw counts. A type among one kind of neighbours is often a cluster of its own."""
+    some = counts[sample.rows].astype(np.float32)
+    points = directions(some, rng)
+    n_clusters = min(2 + len(points) // _CELLS_A_CLUSTER, _MOST_CLUSTERS)
+    labels = nearest_centroid(points, k_means(points, n_clusters, rng))
+    for _ in range(_ROUNDS):
+        labels = _likeliest(some, some, labels)
+    return _likeliest(counts, some, labels)
+
+
+def completed(counts: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:
+    """The user's groups, with the likeliest one for each cell that has -1."""
+    groups, missing = groups.copy(), np.flatnonzero(groups < 0)
+    if len(missing):
+        groups[missing] = _likeliest(counts[missing], counts, groups)
+    return groups
+
+
+def _nats(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Bhattacharyya's distances between groups, from two independent profiles of each, so that noise adds nothing."""
+    overlaps = np.sqrt(frequencies(first)) @ np.sqrt(frequencies(second)).T + 1e-6
+    overlaps = (overlaps + overlaps.T) / 2
+    alike = np.sqrt(np.diag(overlaps))
+    return -np.log(np.minimum(overlaps / np.outer(alike, alike), 1))
+
+
+def _joined(clean: np.ndarray, raw: np.ndarray, cells: np.ndarray, depths: np.ndarray, apart: float) -> np.ndarray:
+    """Each group's branch, from the distances between groups, their cells and those cells' mean molecules."""
+    pairs = np.triu_indices(len(cells), 1)
+    usual = np.average(clean[pairs], weights=np.sqrt(np.outer(cells, cells)[pairs]))
+    least = np.maximum(apart * usual, _NATS_A_CELL / np.minimum.outer(depths, depths))
+    heights = np.minimum(clean / least, raw / _NATS_A_MOLECULE)
+    return fcluster(linkage(heights[pairs], "average"), 1, "distance") - 1
+
+
+def _is_double(pooled: np.ndarray, around: np.ndarray, branch: np.ndarray) -> np.ndarray:
+    """By group, whether it has far more of other branches' genes than its own branch and its surroundings explain."""
+    by_branch = label_sums(pooled, branch)
+    kin, their_around = (frequencies(label_sums(one, branch)[branch] - one + 0.01) for one in (pooled, around))
+    explained = _FAR_MORE * kin * np.maximum(frequencies(around + 0.01) / their_around, 1)
+    foreign = frequencies(by_branch).max(axis=0) > _FAR_MORE * kin
+    excess = (np.maximum(frequencies(pooled) - explained, 0) * foreign).sum(axis=1)
+    # The largest group stands for its branch, whatever the others hold.
+    sizes = pooled.sum(axis=1)
+    return (excess > _DOUBLE_SHARE) & (sizes < (sizes * (branch[:, None] == branch)).max(axis=1))
+
+
+def lineages_of(counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray, apart: float) -> np.ndarray:
+    """Each cell's lineage, or -1 if its group is too small to have a profile.
+
+    Groups are joined unless, with their surroundings taken out, they are `apart` by that share of the usual distance.
+    """
+    large = np.bincount(groups[sample.rows], minlength=groups.max() + 1) >= LEAST_CELLS
+    if (n := large.sum()) < 2:
+        return np.zeros_like(groups)
+    groups = np.where(large, np.cumsum(large) - 1, -1)[groups]
+    used = np.flatnonzero(groups[sample.rows] >= 0)
+    used = used[np.argsort(groups[sample.rows[used]], kind="stable")]
+    labels = groups[sample.rows[used]]
+    halves = labels + n * (np.arange(len(used)) % 2)
+    pooled = label_sums(counts[sample.rows[used]], halves)
+    around = (one_hot(halves).T @ sample.around[used] @ counts).toarray()
+
+    raw, met = frequencies(pooled + 0.01), frequencies(around + 0.01)
+    shares = np.minimum(anchored_shares(raw, met, _ANCHOR_SHARE), _MOST_FOREIGN)
+    clean = np.maximum(raw - shares[:, None] * met, 0)
+    pooled, around, cells = pooled[:n] + pooled[n:], around[:n] + around[n:], np.bincount(labels)
+    branch = _joined(_nats(clean[:n], clean[n:]), _nats(raw[:n], raw[n:]), cells, pooled.sum(axis=1) / cells, apart)
+    lineage = without_gaps(np.where(_is_double(pooled, around, branch), n + np.arange(n), branch))
+    return np.append(lineage, -1)[groups]

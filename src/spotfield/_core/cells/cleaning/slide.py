@@ -1,0 +1,112 @@
+"""Cleaning the cells of a whole slide."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.delayed import Delayed
+from scipy import sparse
+
+from spotfield._core.cells.blocks import OUTCOME_BYTES, Ledger, View
+from spotfield._core.cells.cleaning import lineages as grouping
+from spotfield._core.cells.cleaning.census import Census
+from spotfield._core.cells.cleaning.exposure import Exposed, expose, joined
+from spotfield._core.cells.cleaning.leaks import Leaks, fit_leaks
+from spotfield._core.cells.cleaning.weighing import weigh
+from spotfield._core.cells.counts import Tally, assemble
+from spotfield._core.runtime.draws import lottery
+from spotfield._core.runtime.spool import Spool, unspool
+from spotfield._core.runtime.tasks import run, share, task
+from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.signatures.counting import count_matrix
+from spotfield._core.vectors.groups import label_sums, number_by_size
+
+_FITTED_MOLECULES = 250_000
+
+
+class Model(NamedTuple):
+    """What all blocks share."""
+
+    census: Census
+    lineages: np.ndarray  #: by cell
+    leaks: Leaks
+
+
+def _sampled(view: View, known: tuple[Census, np.ndarray, np.ndarray]) -> Exposed:
+    return expose(view, *known)[0]
+
+
+def _fitted(
+    blocks: Sequence[Delayed], counts: sparse.csr_matrix, census: Census, lineages: np.ndarray, seed: int
+) -> Leaks:
+    # Each lineage is sampled by the root of its molecules, so that a rare one has enough.
+    roots = np.sqrt(np.bincount(lineages, census.sizes)) + 1e-9
+    chances = _FITTED_MOLECULES / roots.sum() / roots
+    wanted = lottery((census.centres * 16).astype(np.int64), seed + 1) < chances[lineages]
+    known = share((census, lineages, wanted))
+    parts = run([task(_sampled, view, known) for view in blocks], "Measuring leaks")
+    return fit_leaks(joined(list(parts)), label_sums(counts, lineages))
+
+
+def fit_model(
+    blocks: Sequence[Delayed],
+    counts: sparse.csr_matrix,
+    census: Census,
+    sample: grouping.CellSample,
+    groups: np.ndarray | None,
+    seed: int,
+) -> Model | None:
+    """None if no two lineages can be told apart. The user's `groups` are by cell, with -1 where unknown."""
+    with serial_blas():
+        if groups is None:
+            groups, apart = grouping.fine_clusters(counts, sample, np.random.default_rng(seed)), grouping.CLUSTERS_APART
+        else:
+            groups, apart = grouping.completed(counts, groups), grouping.GROUPS_APART
+        lineages = grouping.completed(counts, grouping.lineages_of(counts, sample, groups, apart))
+        if not lineages.any():
+            return None
+        lineages = number_by_size(lineages, weights=census.sizes)
+        return Model(census, lineages, _fitted(blocks, counts, census, lineages, seed))
+
+
+def _weighed(view: View, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:
+    exposed, cells, rows = expose(view, model.census, model.lineages, np.broadcast_to(True, len(model.lineages)))
+    return exposed, cells, rows, weigh(exposed, model.leaks)
+
+
+def _leaked(view: View, model: Model, *, spool: Spool) -> Any:
+    exposed, cells, rows, foreign = _weighed(view, model)
+    foreign *= (exposed.weight * view.core[rows])[:, None]
+    cell = np.repeat(np.arange(len(cells), dtype=np.int32), exposed.lengths)
+    by_gene = count_matrix(cell, exposed.gene, foreign.sum(axis=1), (len(cells), view.n_genes))
+    # Only a cell that lies in several blocks could reach half a molecule from less, and it hardly matters.
+    by_gene.data[by_gene.data < 0.1] = 0
+    by_gene.eliminate_zeros()
+    by_slot = np.add.reduceat(foreign, np.cumsum(exposed.lengths) - exposed.lengths) if len(cells) else foreign
+    places = np.repeat(np.arange(len(cells)), by_slot.shape[1]), exposed.sources.ravel()
+    by_source = sparse.csr_matrix((by_slot.ravel(), places), (len(cells), len(model.leaks.profiles)))
+    return spool.put((Tally(cells, by_gene), Tally(cells, by_source)), 8 * (by_gene.nnz + by_source.nnz))
+
+
+def clean(
+    blocks: Sequence[Delayed], counts: sparse.csr_matrix, model: Model
+) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+    """The counts less each gene's expected leak, rounded; and that leak by cell and source."""
+    spool, shared = Spool(OUTCOME_BYTES), share(model)
+    parts = list(run([task(_leaked, view, shared, spool=spool) for view in blocks], "Cleaning cells"))
+    leaked = assemble(lambda: (unspool(held)[0] for held in parts), counts.shape)
+    leaked.data = np.rint(leaked.data).astype(counts.dtype)
+    leaked.eliminate_zeros()
+    after = counts - leaked
+    # Rounding can overshoot a count that is no whole number.
+    np.maximum(after.data, 0, out=after.data)
+    after.eliminate_zeros()
+    return after, assemble(lambda: (unspool(held)[1] for held in parts), (counts.shape[0], len(model.leaks.profiles)))
+
+
+def enter_own_chances(view: View, model: Model, *, ledger: Ledger) -> Any:
+    """Enter each molecule's cell, with the probability that it is that cell's own."""
+    _, _, rows, foreign = _weighed(view, model)
+    chances = np.ones(len(view.segment), np.float32)
+    chances[rows] = np.clip(1 - foreign.sum(axis=1), 0, 1)
+    return ledger.enter(view, view.segment, fixed=np.zeros(len(chances), bool), probability=chances)

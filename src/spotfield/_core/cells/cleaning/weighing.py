@@ -1,0 +1,106 @@
+"""The probability that a molecule leaked in, given its gene and the other molecules of its cell."""
+
+import numpy as np
+
+from spotfield._core.cells.cleaning.exposure import SOURCES, Exposed
+from spotfield._core.cells.cleaning.leaks import RESPONSE, Leaks, height_bin
+from spotfield._core.runtime.kernels import kernel
+
+# How far one cell's log odds of a source may differ from its pair's, and change with each unit of height.
+_LEVEL_SPREAD, _TILT_SPREAD = 1.0, 1.5
+_NEWTON_STEPS = 3
+
+
+@kernel(fastmath=True)
+def _adapt(odds: np.ndarray, ratios: np.ndarray, weights: np.ndarray, heights: np.ndarray) -> None:
+    """Fit one cell's `odds` (molecules by sources) to its genes: each source gets a level, and a tilt along z.
+
+    So its markers tell how much of a source this cell holds and on which side, and the shared genes follow.
+    """
+    n_sources = odds.shape[1]
+    level, tilt, sums = np.zeros(n_sources), np.zeros(n_sources), np.zeros((n_sources, 5), np.float32)
+    for _ in range(_NEWTON_STEPS):
+        sums[:] = 0
+        for row, height in enumerate(heights):
+            before, after = np.float32(1), np.float32(1)
+            for slot in range(n_sources):
+                before += odds[row, slot]
+                after += odds[row, slot] * ratios[row, slot]
+            before, after = np.float32(1) / before, np.float32(1) / after
+            for slot in range(n_sources):
+                share = odds[row, slot] * before
+                surprise = odds[row, slot] * ratios[row, slot] * after - share
+                # Between the observed and the greatest curvature, so that no step overshoots.
+                curvature = weights[row] * (np.float32(0.5) * surprise**2 + np.float32(0.25) * share * (1 - share))
+                sums[slot, 0] += weights[row] * surprise
+                sums[slot, 1] += weights[row] * surprise * height
+                sums[slot, 2] += curvature
+                sums[slot, 3] += curvature * height
+                sums[slot, 4] += curvature * height**2
+        for slot in range(n_sources):
+            up, over = sums[slot, 0] - level[slot] / _LEVEL_SPREAD**2, sums[slot, 1] - tilt[slot] / _TILT_SPREAD**2
+            a, b, c = sums[slot, 2] + _LEVEL_SPREAD**-2, sums[slot, 3], sums[slot, 4] + _TILT_SPREAD**-2
+            raised, tilted = (c * up - b * over) / (a * c - b * b), (a * over - b * up) / (a * c - b * b)
+            level[slot] += raised
+            tilt[slot] += tilted
+            factor = np.float32(np.exp(raised))
+            for row, height in enumerate(heights):
+                odds[row, slot] *= factor * np.exp(np.float32(tilted) * height) if height else factor
+
+
+@kernel(fastmath=True)
+def _spare_excess(
+    foreign: np.ndarray,
+    genes: np.ndarray,
+    weights: np.ndarray,
+    expected: np.ndarray,
+    sources: np.ndarray,
+    leaking: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """Of a gene far above its proportion in one cell, only that proportion is foreign. `found` is zeros to work in."""
+    for row, gene in enumerate(genes):
+        for slot in range(SOURCES):
+            found[gene] += weights[row] * foreign[row, slot]
+    for row, gene in enumerate(genes):
+        if found[gene] > RESPONSE:
+            due = np.float32(0)
+            for slot in range(SOURCES):
+                due += expected[slot] * leaking[sources[slot], gene]
+            if found[gene] > RESPONSE * (1 + due):
+                for slot in range(SOURCES):
+                    foreign[row, slot] *= due / found[gene]
+    for gene in genes:
+        found[gene] = 0
+
+
+@kernel(fastmath=True)
+def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
+    """By molecule and source, the probability that it leaked in from there."""
+    lengths, lineages, sources, far, genes, weights, heights, near = exposed
+    profiles, leaking, arriving, removable, rates, by_height = leaks
+    foreign, at = np.zeros_like(near), 0
+    found, expected = np.zeros(profiles.shape[1], np.float32), np.zeros(SOURCES, np.float32)
+    for cell, target in enumerate(lineages):
+        first, at, n_sources = at, at + lengths[cell], np.count_nonzero(far[cell])
+        odds, ratios = np.empty((at - first, n_sources), np.float32), np.empty((at - first, n_sources), np.float32)
+        for slot, source in enumerate(sources[cell, :n_sources]):
+            for row in range(first, at):
+                exposure = rates[target, source, 0] * near[row, slot] + rates[target, source, 1] * far[cell, slot]
+                odds[row - first, slot] = exposure * by_height[height_bin(heights[row])]
+                ratios[row - first, slot] = arriving[target, source, genes[row]] / profiles[target, genes[row]]
+        _adapt(odds, ratios, weights[first:at], heights[first:at])
+
+        expected[:] = 0
+        for row in range(first, at):
+            gene, before, after = genes[row], np.float32(1), np.float32(1)
+            for slot in range(n_sources):
+                before += odds[row - first, slot]
+                after += odds[row - first, slot] * ratios[row - first, slot]
+            for slot, source in enumerate(sources[cell, :n_sources]):
+                expected[slot] += weights[row] * odds[row - first, slot] / before
+                ratio = removable[target, source, gene] / profiles[target, gene]
+                foreign[row, slot] = odds[row - first, slot] * ratio / after
+
+        _spare_excess(foreign[first:at], genes[first:at], weights[first:at], expected, sources[cell], leaking, found)
+    return foreign
