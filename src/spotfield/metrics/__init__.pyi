@@ -1,3 +1,4 @@
+from ._contamination import contamination as contamination
 from ._doublets import doublet_rate as doublet_rate
 from ._held_out import held_out_bits as held_out_bits
 from ._reassignment import reassignment_report as reassignment_report

@@ -1,33 +1,33 @@
-"""How much of a leak is left, judged on counts alone: a source's genes should not rise where it is near."""
+"""How much leaked, and how much of that is left: a source's genes should no longer rise where it is near."""
 
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.cleaning.census import Census
 from spotfield._core.cells.cleaning.lineages import CellSample
+from spotfield._core.cells.cleaning.slide import Model
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.signatures.counting import depths, one_hot
+from spotfield._core.vectors.groups import label_sums
 
 
-def shares_left(
-    before: sparse.csr_matrix,
-    after: sparse.csr_matrix,
-    census: Census,
-    lineages: np.ndarray,
-    profiles: np.ndarray,
-    sample: CellSample,
-) -> np.ndarray:
-    """Targets by sources: the rise of the source's genes with its share of the neighbours, after over before."""
-    n = len(profiles)
-    exposure = frequencies((sample.around @ (sparse.diags(census.sizes) @ one_hot(lineages, n))).toarray())
-    left = np.zeros((n, n))
+def _rises(counts: sparse.csr_matrix, contrasts: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+    """By source, the covariance over molecules of its share of the neighbours with how typical of it the gene is."""
+    weights = depths(counts)
+    centred = exposure - weights @ exposure / max(weights.sum(), 1e-9)
+    return ((counts @ contrasts.T) * centred).sum(axis=0)
+
+
+def audit(
+    before: sparse.csr_matrix, after: sparse.csr_matrix, by_source: sparse.csr_matrix, model: Model, sample: CellSample
+) -> tuple[np.ndarray, np.ndarray]:
+    """Targets by sources: the share of molecules that the model finds foreign, and the part that the counts retain."""
+    lineages, sizes, profiles = model.lineages, model.census.sizes, model.leaks.profiles
+    shares = label_sums(by_source, lineages) / np.maximum(np.bincount(lineages, sizes), 1e-9)[:, None]
+    exposure = frequencies((sample.around @ (sparse.diags(sizes) @ one_hot(lineages))).toarray())
+    left = np.zeros_like(shares)
     for target in np.unique(lineages[sample.rows]):
-        members = np.flatnonzero(lineages[sample.rows] == target)
+        members = lineages[sample.rows] == target
         contrasts = (profiles - profiles[target]) / (profiles + profiles[target])
-        rises = []
-        for counts in before[sample.rows[members]], after[sample.rows[members]]:
-            weights = depths(counts)
-            centred = exposure[members] - weights @ exposure[members] / max(weights.sum(), 1e-9)
-            rises.append(((counts @ contrasts.T) * centred).sum(axis=0))
+        rises = [_rises(counts[sample.rows[members]], contrasts, exposure[members]) for counts in (before, after)]
         left[target] = np.clip(rises[1] / np.maximum(rises[0], 1e-9), 0, 1)
-    return left
+    return shares, shares * left

@@ -39,11 +39,10 @@ class CellSample:
         filled = np.flatnonzero(census.sizes > 0)
         draws = lottery((census.centres[filled] * 16).astype(np.int64), seed)
         self.rows = filled[np.argsort(draws, kind="stable")[:_MOST_CELLS]]
-        ranks = np.arange(min(_NEIGHBORS, len(filled) - 1)) + 2
-        nearest = filled[
-            cKDTree(census.centres[filled], balanced_tree=False).query(census.centres[self.rows], ranks)[1]
-        ]
-        starts = np.arange(len(self.rows) + 1) * len(ranks)
+        ranks = np.arange(1, min(_NEIGHBORS + 1, len(filled)) + 1)
+        tree = cKDTree(census.centres[filled], balanced_tree=False)
+        nearest = filled[tree.query(census.centres[self.rows], ranks)[1][:, 1:]]
+        starts = np.arange(len(self.rows) + 1) * nearest.shape[1]
         entries = np.ones(nearest.size, np.float32), nearest.ravel(), starts
         #: Sampled cells by all cells: 1 for a neighbour.
         self.around = sparse.csr_matrix(entries, (len(self.rows), len(census.sizes)))

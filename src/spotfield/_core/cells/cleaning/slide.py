@@ -57,6 +57,8 @@ def fit_model(
     seed: int,
 ) -> Model | None:
     """None if no two lineages can be told apart. The user's `groups` are by cell, with -1 where unknown."""
+    if len(sample.rows) < 2 * grouping.LEAST_CELLS:
+        return None
     with serial_blas():
         if groups is None:
             groups, apart = grouping.fine_clusters(counts, sample, np.random.default_rng(seed)), grouping.CLUSTERS_APART
