@@ -87,5 +87,5 @@ def _reassigned(sdata: SpatialData, record: Record) -> Counted:
 
 def _carried(batch: Batch, names: pa.Array, *, z: list[str]) -> Columns:
     cells = pc.index_in(pa.array(batch.frame["sparcle_cell"]).cast(pa.string()), names).fill_null(-1)
-    depth = {"depth": batch.frame[column].to_numpy(np.float32, na_value=np.nan) for column in z}
+    depth = {"depth": batch.frame[z[0]].to_numpy(np.float32, na_value=np.nan)} if z else {}
     return {"cell": np.asarray(cells, np.int32), **depth}
