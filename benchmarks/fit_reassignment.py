@@ -2,7 +2,8 @@
 
     python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE] [--passes-only]
 
-From SPOTFIELD_DATA it reads the pancreas and embryo 1 below `FITTED_BELOW`. The rest is simulated.
+From SPOTFIELD_DATA it reads the pancreas and embryo 1 below `FITTED_BELOW`, and one field of the CosMx lung. The rest
+is simulated.
 """
 
 import argparse
@@ -18,9 +19,11 @@ import shapely
 import tissues
 from other_tissues import other_tissue
 from reassignment_slides import (
+    COSMX_FITTED,
     FITTED_BELOW,
     UNKNOWN,
     Known,
+    cosmx_lung,
     from_nuclei,
     from_simulation,
     pancreas_from_cells,
@@ -39,7 +42,7 @@ from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
-DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 600_000, "simulated": 650_000}
+DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 600_000, "cosmx": 80_000, "simulated": 650_000}
 EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
 STRAY_ODDS, STRAY_DISTANCE = 5.0, 1.5
@@ -132,6 +135,12 @@ def real_slides(without, rng):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
             # Twice as it is, or the variants would outweigh it.
             yield from (("embryo1", one) for one in (part, *variants(part, rng)))
+    # Small cells in a stroma that is full of molecules. It is one small field, so it comes in many forms.
+    field, rng = cosmx_lung().within(right=COSMX_FITTED), np.random.default_rng(2)
+    for _ in range(20):
+        part = lacking(field.grown(rng.choice([0, rng.uniform(-0.5, 0.5)])), rng.choice([0, 0.1]), rng)
+        part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.5, 1.3), 1), rng)
+        yield "cosmx", with_rich_segments(part, rng.uniform(0.6, 1.5), rng)
 
 
 def unequal_cells(rng, size=260):

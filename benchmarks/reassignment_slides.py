@@ -11,6 +11,8 @@ from spatialdata.models import ShapesModel
 
 #: µm. The weights are fitted below this y of the pancreas and of embryo 1, and scored above the next.
 FITTED_BELOW, SCORED_ABOVE = 800, 850
+#: µm from its left edge: the CosMx excerpt is fitted up to here, which is one of its two fields of view.
+COSMX_FITTED = 120
 #: A `true_cell` for molecules whose origin the truth does not tell.
 UNKNOWN = -2
 
@@ -54,6 +56,20 @@ def from_nuclei(name):
 def pancreas_from_cells():
     outlines = tissues.cells("pancreas").geometry.to_numpy()
     return Known(tissues.molecules("pancreas"), outlines, np.arange(len(outlines)))
+
+
+def cosmx_lung():
+    """With the vendor's cells as the truth, and the hulls of their nuclear transcripts as segments."""
+    rows = pd.read_csv(tissues.DATA / "cosmx_lung" / "Lung12_tx_file.csv")
+    rows = rows[~rows["target"].str.startswith("NegPrb")]
+    cell = np.where(rows["cell_ID"] > 0, rows["fov"] * 10_000 + rows["cell_ID"], -1)
+    places = {axis: 0.18 * (rows[f"{axis}_global_px"] - rows[f"{axis}_global_px"].min()) for axis in "xy"}
+    nuclear = (rows["CellComp"] == "Nuclear") & (cell >= 0)
+    rows = pd.DataFrame({**places, "gene": rows["target"].astype("category"), "true_cell": cell})
+    inside = rows[nuclear].sort_values("true_cell")
+    codes, ids = pd.factorize(inside["true_cell"])
+    hulls = shapely.convex_hull(shapely.multipoints(inside[["x", "y"]].to_numpy(), indices=codes))
+    return Known(rows, shapely.buffer(hulls, 0.01, quad_segs=1), ids.to_numpy())
 
 
 def from_simulation(sdata, whole_cells=False):

@@ -170,7 +170,7 @@ def test_a_filtered_normalised_and_stored_table_gives_the_same_counts(tissue, re
     sf.tl.decontaminate(sdata)
     sf.io.save(sdata)
     stored = read_zarr(tmp_path / "a.zarr")
-    assert (stored["decontaminated_table"].X != result["decontaminated_table"].X[::2, 3:]).nnz == 0
+    assert (result["decontaminated_table"].X[::2, 3:] != stored["decontaminated_table"].X).nnz == 0
     pd.testing.assert_frame_equal(sf.metrics.contamination(stored), sf.metrics.contamination(result))
 
 
