@@ -1,5 +1,6 @@
 """Sphinx configuration. The build runs the tutorials, and needs no network if SPOTFIELD_DATA has their data."""
 
+import os
 from importlib.metadata import version as installed_version
 
 project = "spotfield"
@@ -20,6 +21,8 @@ napoleon_custom_sections = [("Returns", "notes_style")]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "force"
+# The pancreas cannot be downloaded.
+nb_execution_excludepatterns = [] if "SPOTFIELD_DATA" in os.environ else ["*clean-counts*"]
 nb_execution_in_temp = True
 nb_execution_raise_on_error = True
 nb_execution_timeout = 600
