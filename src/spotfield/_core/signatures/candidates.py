@@ -4,7 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.runtime.arrays import unit_rows
+from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.simd import LANES, lane_max, load
 from spotfield._core.signatures.counting import depths, without_gaps
 from spotfield._core.vectors.groups import k_means, nearest_centroid
 from spotfield._core.vectors.neighbors import communities, neighbor_matrix, principal_axes
@@ -45,8 +47,12 @@ def _keep_best(
         unit, best = first + row, np.full(nearest.shape[1], -9.0, np.float32)
         worst, line = best[-1], cosines[row]
         nearest[unit] = unit
-        for other in range(len(line)):
-            if line[other] > worst:
+        for start in range(0, len(line), LANES):
+            if start + LANES <= len(line) and lane_max(load(line, start)) <= worst:
+                continue
+            for other in range(start, min(start + LANES, len(line))):
+                if line[other] <= worst:
+                    continue
                 apart = np.hypot(places[unit, 0] - places[other, 0], places[unit, 1] - places[other, 1])
                 value, at = line[other] - penalty * max(1 - (apart / field) ** 2, 0), len(best) - 1
                 if apart > least and value > worst:
@@ -60,9 +66,12 @@ def _keep_best(
 def look_alikes(points: np.ndarray, places: np.ndarray, spacing: float, drift: float) -> np.ndarray:
     """Each unit's most similar units by angle. Those nearby have to be more similar than those elsewhere."""
     nearest = np.empty((len(points), _NEIGHBORS), np.int32)
-    for first in range(0, len(points), _BLOCK):
+
+    def search(first: int) -> None:
         cosines = points[first : first + _BLOCK] @ points.T
         _keep_best(cosines, first, places, _SAME_CELL * spacing, FIELD, _PENALTY_A_DRIFT * drift, nearest)
+
+    on_cores(search, range(0, len(points), _BLOCK))
     return nearest
 
 

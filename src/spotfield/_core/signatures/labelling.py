@@ -7,7 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.cores import on_cores, shares_of
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.simd import LANES, lane_max, load, maximum
 from spotfield._core.signatures.counting import without_gaps
 from spotfield._core.signatures.evidence import STRAY_SHARE
 from spotfield._core.vectors.groups import label_sums
@@ -15,6 +17,7 @@ from spotfield._core.vectors.groups import label_sums
 _RATIO_PRIOR = 2.0  # the shape of a gamma prior around 1 on a gene's ratio
 # The power of a state's size in its prior. At 0 rare states fill up with doubtful units; at 1 they starve.
 _SIZE_POWER = 0.5
+_UNITS_A_THREAD = 2000
 
 
 def ratios_of(pooled: np.ndarray, overall: np.ndarray) -> np.ndarray:
@@ -34,9 +37,10 @@ def _choose(
     slopes: np.ndarray,
     rest: np.ndarray,
     chosen: np.ndarray,
-    blind: np.ndarray,
+    winners: np.ndarray,
 ) -> None:
-    evidence, without, own = np.empty_like(priors), np.empty_like(priors), np.zeros(len(table), np.float32)
+    evidence, own = np.empty_like(priors), np.zeros(len(table), np.float32)
+    without = np.full(len(priors) + LANES, -3e38, np.float32)
     for unit, old in enumerate(labels):
         evidence[:], depth = priors, np.float32(0)
         for at in range(starts[unit], starts[unit + 1]):
@@ -48,29 +52,34 @@ def _choose(
                 own[gene] = count * np.log(1 - count * slopes[gene, old])
                 evidence[old] += own[gene]
         chosen[unit] = evidence.argmax()
-        for at in range(starts[unit], starts[unit + 1] if len(blind) else 0):
+        for at in range(starts[unit], starts[unit + 1] if len(winners) else 0):
             gene, count = genes[at], counts[at]
             for state in range(len(priors)):
                 without[state] = evidence[state] - count * table[gene, state] - (depth - count) * rest[gene, state]
             without[old] -= own[gene]
-            best, winner = without[0], 0
-            for state in range(1, len(priors)):
-                if without[state] > best:
-                    best, winner = without[state], state
-            blind[winner, gene] += count
+            best = load(without, 0)
+            for lane in range(LANES, len(priors), LANES):
+                best = maximum(best, load(without, lane))
+            winners[at] = chosen[unit] if without[chosen[unit]] == lane_max(best) else without.argmax()
 
 
 def _round(counts: sparse.csr_matrix, labels: np.ndarray, blinded: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's state and, if `blinded`, each entry's by the other genes of its unit."""
     everything = label_sums(counts, labels + 1)
     pooled, overall = everything[1:], frequencies(everything.sum(axis=0) + 0.5)
     ratios = ratios_of(pooled, overall) * (1 - STRAY_SHARE) + STRAY_SHARE
     slopes = (1 - STRAY_SHARE / ratios) / (pooled + _RATIO_PRIOR)  # of the table, in the state's count of the gene
     rest = np.log1p(-np.minimum(ratios * overall, 0.999))  # the log share of all other genes
     priors = _SIZE_POWER * np.log(np.bincount(labels + 1)[1:] + 1e-9)
-    tables = (np.ascontiguousarray(one.T, np.float32) for one in (priors, np.log(ratios), slopes, rest))
-    chosen, blind = np.empty_like(labels), np.zeros((len(pooled) * blinded, len(overall)))
-    _choose(counts.indptr, counts.indices, counts.data, labels, *tables, chosen, blind)
-    return chosen, blind
+    tables = [np.ascontiguousarray(one.T, np.float32) for one in (priors, np.log(ratios), slopes, rest)]
+    chosen, winners = np.empty_like(labels), np.empty(counts.nnz * blinded, np.int32)
+
+    def choose(rows: slice) -> None:
+        starts = counts.indptr[rows.start : rows.stop + 1]
+        _choose(starts, counts.indices, counts.data, labels[rows], *tables, chosen[rows], winners)
+
+    on_cores(choose, shares_of(len(labels), _UNITS_A_THREAD))
+    return chosen, winners
 
 
 def likeliest(counts: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
@@ -89,4 +98,5 @@ def relabel(counts: sparse.csr_matrix, labels: np.ndarray, rounds: int) -> np.nd
 
 def blind_counts(counts: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
     """States by genes, where each gene of a unit goes to the state that the unit's other genes choose."""
-    return _round(counts, labels, True)[1]
+    winners, shape = _round(counts, labels, True)[1], (labels.max() + 1, counts.shape[1])
+    return np.bincount(winners * shape[1] + counts.indices, counts.data, shape[0] * shape[1]).reshape(shape)
