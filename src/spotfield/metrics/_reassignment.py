@@ -5,9 +5,9 @@ import pandas as pd
 from scipy import sparse
 from spatialdata import SpatialData
 
+from spotfield._core.cells.baseline import Baseline, f1_score, sample_squares
 from spotfield._core.cells.coexpression import spurious_coexpression
-from spotfield._core.cells.nearest import cutoff_for, expanded_counts
-from spotfield._core.cells.stained import f1_score, sample_cells
+from spotfield._core.geometry.hulls import centres_of
 from spotfield._core.runtime.tasks import run
 from spotfield._elements.points.slide import Slide, partitions
 from spotfield._elements.segmentation.segments import Segments
@@ -95,13 +95,16 @@ def reassignment_report(
     if not np.isclose(counts.sum() / tiles.gene_totals.sum(), result.model["share_by_iteration"][-1], atol=1e-4):
         raise ValueError(f"{result.table_key!r} no longer holds the counts of its points. Run `tl.sparcle` again.")
 
-    cutoff = max(cutoff_for(tiles, cells, counts.sum(), 2 * params["max_distance"]), 0.0)
-    nearest = expanded_counts(tiles, cells, cutoff)
-    expanded = expanded_counts(tiles, cells, _EXPANSION)
+    shares = [one.sum() / tiles.gene_totals.sum() for one in (segmented, counts)]
+    squares = sample_squares(tiles, centres_of(segments.hulls[np.diff(segmented.indptr) > 0]))
+    baseline = Baseline(tiles, cells, squares, max(params["max_distance"], _EXPANSION))
+    counts, segmented = counts[baseline.cells], segmented[baseline.cells]
+    cutoff = baseline.cutoff_for(counts.sum())
+    nearest, expanded = baseline.counts(cutoff), baseline.counts(_EXPANSION)
     scores = spurious_coexpression(segmented, expanded, [counts, nearest], np.random.default_rng(rng))
     report = pd.DataFrame(
         {
-            "share_assigned": [one.sum() / tiles.gene_totals.sum() for one in (segmented, counts, nearest)],
+            "share_assigned": [*shares, shares[1] * nearest.sum() / counts.sum()],
             "spurious_coexpression": [0.0 if scores.n_pairs else np.nan, *scores.means],
             "margin_of_error": [np.nan, scores.margins[0], np.nan],
             "n_pairs": scores.n_pairs,
@@ -110,11 +113,14 @@ def reassignment_report(
         index=["segmented", "sparcle", "nearest"],
     )
     if whole_cells and (whole_cells_key is not None or result.elements[1] in sdata.points):
-        nearest = sample_cells(tiles, cells, cutoff)
+        nearest = baseline.by_row(cutoff)
         ours = _cells_of_rows(sdata, result.elements[1], nearest.index.to_numpy(), segments)
         del segments, tiles  # two sorted copies of a whole slide should not be in memory together
         whole = Segments(sdata, slide, *whole_cells)
-        truth = nearest["segmented"].to_numpy(), sample_cells(whole.tiles, whole.cells, 0)["cell"].to_numpy()
+        truth = (
+            nearest["segmented"].to_numpy(),
+            Baseline(whole.tiles, whole.cells, squares, 0).by_row(0)["cell"].to_numpy(),
+        )
         report["f1"] = [0.0, f1_score(ours, *truth), f1_score(nearest["cell"].to_numpy(), *truth)]
     report.attrs["verdict"] = _verdict(report)
     logger.info(f"metrics.reassignment_report: {report.attrs['verdict']}")
