@@ -160,3 +160,32 @@ def test_empty_area_takes_no_room_in_the_page_or_in_memory():
     tracemalloc.stop()
     assert len(page) < alone + 10_000
     assert peak < labels.nbytes
+
+
+def test_contamination_is_told_with_its_worst_pair(tmp_path):
+    sdata = awkward().subset([name for _, name, _ in awkward().gen_elements()])
+    sdata["sparcle_table"] = sdata["sparcle_table"].copy()
+    sf.tl.label_cells(sdata, table_key="sparcle_table")
+    sf.tl.decontaminate(sdata)
+    page, table = report(sdata, tmp_path), sdata["decontaminated_table"]
+    removed = 1 - np.ravel(table.X.sum(axis=1)) / np.ravel(table.layers["before"].sum(axis=1)).clip(1)
+    told = float(re.search(r"Cleaning removed ([\d.]+)%", page.texts["doubts"])[1])
+    assert told == pytest.approx(100 * removed[removed < 1].mean(), abs=0.6)
+    worst = sf.metrics.contamination(sdata).iloc[0]
+    assert f"After {worst['target']} {worst['source']} " in page.texts["cells"]
+    assert page.texts["map"].count("of a cell's molecules") == table.obs["cell_type"].nunique()
+
+
+def test_domains_of_an_earlier_map_are_out_of_date(tmp_path):
+    sdata = analysed(n_types=3)
+    assert "Out of date" not in report(sdata, tmp_path).texts["doubts"]
+    sf.tl.curate_clusters(sdata, n_types=2)
+    assert "Check Out of date. What the domains" in report(sdata, tmp_path).texts["doubts"]
+
+
+def test_our_own_pyramids_are_not_taken_for_the_users_image(tmp_path, monkeypatch):
+    monkeypatch.setattr("spotfield._elements.store.rasters._WIDEST_PLAIN", 64)
+    monkeypatch.setattr("spotfield._elements.store.rasters._WIDEST_TOP", 32)
+    sdata = analysed(signatures=reference())
+    assert "density_pyramid" in sdata.images
+    assert not report(sdata, tmp_path).data["samples"][0]["image"]

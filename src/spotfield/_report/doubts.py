@@ -1,6 +1,7 @@
 """The checks at the top of the page, each with its outcome in plain words."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,15 +9,17 @@ import pandas as pd
 from spatialdata import SpatialData
 
 from spotfield import metrics
+from spotfield._elements.store.freshness import check_fresh
 from spotfield._report.classes import CellType
 from spotfield._report.fields import SQUARE_SIDE, Fields, OddField
 from spotfield._report.samples import Sample
-from spotfield._report.words import percent, some
+from spotfield._report.words import percent
 
 Outcome = Literal["doubt", "fine", "unchecked"]
 
 # Shares of molecules from which contamination may mislead: of all cells', and of one type's from one source.
 _MUCH_OVERALL, _MUCH_OF_PAIR = 0.1, 0.1
+_N_PAIRS, _N_PAIRS_NAMED = 8, 2
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Check:
     text: str
     sample: str = ""
     types: dict[str, list[CellType]] = field(default_factory=dict)  # by what is wrong with them
+    lines: list[str] = field(default_factory=list)
     fields: list[OddField] = field(default_factory=list)
     table: pd.DataFrame | None = None  # the figures behind it, for the section on cells
 
@@ -67,25 +71,17 @@ def check_contamination(sdata: SpatialData, sample: Sample) -> Check:
         has_cells = sample.result("tl.sparcle") or sample.result("pp.count_transcripts")
         text = "The cells were not cleaned of their neighbours' molecules." if has_cells else "No cells were counted."
         return Check(topic, "unchecked", text, sample.name)
-    table = record.table
-    share = 1 - table.X.sum() / max(table.layers["before"].sum(), 1)
-    pairs = metrics.contamination(sdata, table_key=record.table_key).nlargest(8, "before")
-    pairs = pairs[pairs["before"] > 0]
-    text = (
-        f"{percent(share)} of the molecules in cells were judged to be a neighbour's, and left out of the clean counts."
-    )
-    if worst := [
-        f"{_titled(one.target)} ({percent(one.before)} from {_titled(one.source)})"
-        for one in pairs.itertuples()
+    share = record.table.obs["contamination"].mean()
+    pairs = metrics.contamination(sdata, table_key=record.table_key).query("before > 0").nlargest(_N_PAIRS, "before")
+    worst = [
+        f"“{one.target}” cells had {percent(one.before)} of their molecules from “{one.source}” cells."
+        for one in pairs.head(_N_PAIRS_NAMED).itertuples()
         if one.before >= _MUCH_OF_PAIR
-    ]:
-        text += f" Worst hit: {some(worst, 3)}. A neighbour's marker in such cells is no finding."
-    shown = pairs.assign(target=pairs["target"].map(_titled), source=pairs["source"].map(_titled))
-    return Check(topic, "doubt" if worst or share >= _MUCH_OVERALL else "fine", text, sample.name, table=shown)
-
-
-def _titled(name: object) -> str:
-    return f"Type {name}" if str(name).isdigit() else str(name)
+    ]
+    is_much = bool(worst) or share >= _MUCH_OVERALL
+    text = f"Cleaning removed {percent(share)} of the average cell's molecules as its neighbours'."
+    text += " Use the clean counts, and be wary of a neighbour's marker in a cell." * is_much
+    return Check(topic, "doubt" if is_much else "fine", text, sample.name, lines=worst, table=pairs)
 
 
 def check_reassignment(sdata: SpatialData, sample: Sample) -> Check:
@@ -107,6 +103,22 @@ def check_reassignment(sdata: SpatialData, sample: Sample) -> Check:
     shares = percent(before["share_assigned"]), percent(ours["share_assigned"])
     text = f"{verdict} The molecules that have a cell rose from {shares[0]} to {shares[1]}."
     return Check(topic, outcome, text, sample.name, table=report)
+
+
+def check_age(sdata: SpatialData, sample: Sample) -> Iterator[Check]:
+    """A warning for each result on the page whose input has changed since it was made."""
+    records = {
+        "cell types": sample.types.result,
+        "domains": sample.domains and sample.domains.result,
+        "clean counts": sample.result("tl.decontaminate"),
+    }
+    for name, record in records.items():
+        try:
+            if record:
+                check_fresh(sdata, record)
+        except ValueError:
+            text = f"What the {name} were made from has changed since, so they should be made again."
+            yield Check("Out of date", "doubt", text, sample.name)
 
 
 def merged(checks: list[Check], n_samples: int) -> list[Check]:

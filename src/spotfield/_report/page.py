@@ -43,6 +43,7 @@ def report_page(
     types, surveys = parts["types"], parts["surveys"]
     fields = [compare_fields(sdata, one) for one in surveys]
     checks = [
+        *(check for sample in samples for check in doubts.check_age(sdata, sample)),
         doubts.check_types(types),
         *(doubts.check_contamination(sdata, sample) for sample in samples),
         *map(doubts.check_fields, samples, fields),
