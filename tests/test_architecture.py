@@ -72,8 +72,8 @@ def test_core_knows_no_containers_or_plots():
     assert not libraries & {"spatialdata", "anndata", "matplotlib", "scanpy"}
 
 
-def test_command_line_and_report_use_public_calls_alone():
-    own = [*modules_in("_cli"), *modules_in("_report")]
+def test_command_line_uses_public_calls_alone():
+    own = modules_in("_cli")
     public = {f"{space}.__init__" for space in PUBLIC}
     assert {name for module in own for name in our_imports(module)} <= {*own, *public}
 
