@@ -180,6 +180,8 @@ def test_the_wheel_scrolls_the_page_until_a_click_and_then_zooms_gently(explorer
     assert 1.1 < zoomed < 4
     page.mouse.move(1, 1)
     assert turn(-1) == (-100, zoomed)
+    page.keyboard.down("Control")
+    assert turn(-1) == (0, pytest.approx(1.125 * zoomed, rel=0.02))
 
 
 def test_touch_names_a_spot_and_a_pinch_keeps_the_slide_in_view(visit, path):

@@ -17,6 +17,7 @@ from reports import GENE, TYPES, awkward, report, turned_image
 from spatialdata import SpatialData, bounding_box_query
 
 import spotfield as sf
+from spotfield._report.doubts import Check, merged
 
 
 def test_the_top_says_what_was_found_and_what_is_doubtful(tmp_path):
@@ -189,3 +190,10 @@ def test_our_own_pyramids_are_not_taken_for_the_users_image(tmp_path, monkeypatc
     sdata = analysed(signatures=reference())
     assert "density_pyramid" in sdata.images
     assert not report(sdata, tmp_path).data["samples"][0]["image"]
+
+
+def test_many_samples_share_the_lines_on_which_there_is_nothing_to_say():
+    checks = [Check("Fields", "doubt" if name == "c" else "fine", f"Of {name}.", name) for name in "abcd"]
+    checks += [Check("Cells", "unchecked", "None.", name) for name in "abcd"]
+    lines = [(one.about, one.text) for one in merged(checks, 4)]
+    assert lines == [("a, b, d", "Nothing stands out."), ("c", "Of c."), ("", "None.")]

@@ -1,8 +1,7 @@
 """The checks at the top of the page, each with its outcome in plain words."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import pandas as pd
@@ -13,13 +12,14 @@ from spotfield._elements.store.freshness import check_fresh
 from spotfield._report.classes import CellType
 from spotfield._report.fields import SQUARE_SIDE, Fields, OddField
 from spotfield._report.samples import Sample
-from spotfield._report.words import percent
+from spotfield._report.words import percent, some
 
 Outcome = Literal["doubt", "fine", "unchecked"]
 
 # Shares of molecules from which contamination may mislead: of all cells', and of one type's from one source.
 _MUCH_OVERALL, _MUCH_OF_PAIR = 0.1, 0.1
 _N_PAIRS, _N_PAIRS_NAMED = 8, 2
+_FEW_SAMPLES = 3
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Check:
     outcome: Outcome
     text: str
     sample: str = ""
+    about: str = ""  # the samples to name in the summary
     types: dict[str, list[CellType]] = field(default_factory=dict)  # by what is wrong with them
     lines: list[str] = field(default_factory=list)
     fields: list[OddField] = field(default_factory=list)
@@ -122,11 +123,14 @@ def check_age(sdata: SpatialData, sample: Sample) -> Iterator[Check]:
 
 
 def merged(checks: list[Check], n_samples: int) -> list[Check]:
-    """Without repeats: what was not checked in any sample is said once."""
-    counts = Counter((one.topic, one.text) for one in checks)
-    kept = {}
-    for one in checks:
-        is_shared = one.outcome == "unchecked" and one.table is None and counts[one.topic, one.text] == n_samples
-        one.sample = "" if is_shared else one.sample
-        kept[one.topic, one.text, one.sample] = one
-    return list(kept.values())
+    """One line for the samples in which a check was not made or, if they are many, in which it found nothing."""
+    groups: dict[tuple, list[Check]] = {}
+    for index, one in enumerate(checks):
+        keys = {"doubt": index, "unchecked": one.text, "fine": None if n_samples > _FEW_SAMPLES else index}
+        groups.setdefault((one.topic, one.outcome, keys[one.outcome]), []).append(one)
+    lines = []
+    for first, *others in groups.values():
+        names = [one.sample for one in (first, *others)]
+        text = "Nothing stands out." if others and first.outcome == "fine" else first.text
+        lines.append(replace(first, text=text, about="" if len(names) == n_samples else some(names, 6)))
+    return lines

@@ -12,8 +12,8 @@ from matplotlib.colors import to_hex
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._report.classes import CellType
 
-# Pixels. A page has room for about 700 by 950.
-_CELL, _LETTER, _WIDTH, _HEIGHT = 14, 6.6, 760, 900
+# Pixels. A page has room for about 700 by 950, and a screen for two blocks side by side.
+_CELL, _LETTER, _WIDTH, _HEIGHT = 14, 6.6, 635, 900
 _LONGEST_NAME = 38
 _MOST_TYPES = 100
 _N_SHADES = 15

@@ -56,7 +56,8 @@ def report_page(
         "written": datetime.now().astimezone(),
         "version": version("spotfield"),
         "command": command,
-        "checks": doubts.merged(checks, len(samples)),
+        "checks": checks,
+        "summary": doubts.merged(checks, len(samples)),
         "facts": [_facts(sdata, one) for one in surveys],
         "markers": heatmaps.marker_heatmap(shown, parts["profiles"]),
         "n_in_heatmaps": len(shown),
@@ -78,8 +79,8 @@ def _explored(sdata: SpatialData, samples: list[Sample]) -> dict[str, Any]:
     domains = classes.describe_domains(sdata, surveys, types)
     names = [one.name for one in types], [one.name for one in domains]
     data = {
-        "types": [{"title": one.title, "color": one.color, "share": one.share, "hint": one.hint} for one in types],
-        "domains": [{"title": one.title, "color": one.color, "share": one.share} for one in domains],
+        "types": [{"title": one.title, "color": one.color, "shares": one.shares, "hint": one.hint} for one in types],
+        "domains": [{"title": one.title, "color": one.color, "shares": one.shares} for one in domains],
         "genes": genes,
         "scoreSteps": SCORE_STEPS,
         "samples": [layers.sample_layers(sdata, one, *names, len(samples)) for one in surveys],
@@ -115,11 +116,14 @@ def _facts(sdata: SpatialData, one: Survey) -> dict[str, Any]:
     sample, whole = one.sample, one.planes[0]
     cells = sample.result("tl.sparcle") or sample.result("pp.count_transcripts") or sample.result("tl.find_cells")
     maps = {"Cell types": (sample.types, whole.types), "Domains": (sample.domains, whole.domains)}
+    counts = get.input_summary(sdata, points_key=sample.field.points).to_dict() if sample.field else {}
+    sides = sample.view.width, sample.view.height
     return {
         "name": sample.name,
         "file": _file(sdata, sample),
-        "input": get.input_summary(sdata, points_key=sample.field.points).to_dict() if sample.field else {},
-        "extent": words.extent(sample.view.width, sample.view.height),
+        "input": counts,
+        "extent": words.extent(counts.get("width (µm)", sides[0]), counts.get("height (µm)", sides[1])),
+        "pictured": words.extent(*sides),
         "n_cells": cells.table.n_obs if cells and cells.table is not None else 0,
         "overviews": {
             name: layers.overview(class_map, sample.view, squares, one.step)

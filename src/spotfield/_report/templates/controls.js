@@ -51,7 +51,7 @@ async function update() {
     classes: kind ? layers[kind === "score" ? "types" : kind] : null,
     field: kind === "score" ? "score" : "classes",
     colors: kind && colorsOf(kind, pictures.length > 0),
-    rare: new Map([...chosen[kind] ?? []].filter(([number]) => data[kind][number - 1].share < RARE_SHARE)),
+    rare: new Map([...chosen[kind] ?? []].filter(([number]) => data[kind][number - 1].shares[element("sample").selectedIndex] < RARE_SHARE)),
     opacity: isSheer ? Number(element("opacity").value) : 1,
   });
   showChoices();
@@ -81,7 +81,7 @@ function showNotes() {
   }
   if (scene?.outlines && 2 ** map.getZoom() < OUTLINES_FROM) notes.push(["Zoom in for cell outlines"]);
   else if (scene?.outlines && sample.outlines.shown < 1) notes.push(["Only the middle of the slide has outlines"]);
-  if (element("plane").selectedIndex && (scene?.outlines || scene?.pictures.length || chosen.genes.size)) notes.push(["Only the colours are of this plane alone"]);
+  if (element("plane").selectedIndex && (scene?.outlines || scene?.pictures.length || chosen.genes.size)) notes.push(["Outlines, genes and images are of all planes"]);
   if (sample.step > 1) notes.push([`Thinned to pixels of ${Number(maps?.types.size.toPrecision(3))} µm`]);
   element("notes").replaceChildren(...notes.map(parts => node("div", {}, ...parts)));
 }
@@ -152,6 +152,7 @@ function showSample() {
   element("plane").replaceChildren(...sample.planes.map(({z}) => node("option", {}, z === null ? "All planes" : `z ${z} µm`)));
   const has = {plane: sample.planes[1], image: sample.image[0], density: sample.density[0], outlines: sample.outlines};
   for (const [id, layer] of Object.entries(has)) element(id).parentNode.hidden = !layer;
+  for (const text of all("[data-shares]")) text.textContent = text.dataset.shares.split(" ")[element("sample").selectedIndex];
   setSlide(sample.box);
   update();
 }

@@ -6,7 +6,7 @@ const asBounds = box => L.latLngBounds([box[1], box[0]], [box[3], box[2]]);
 
 const map = L.map("viewer", {
   crs: L.extend({}, L.CRS.Simple, {transformation: new L.Transformation(1, 0, 1, 0)}),
-  minZoom: -20, maxZoom: 5, zoomSnap: 0, wheelPxPerZoomLevel: 300,
+  minZoom: -20, maxZoom: 5, zoomSnap: 0,
   maxBoundsViscosity: 1, bounceAtZoomLimits: false, attributionControl: false,
 });
 
@@ -99,6 +99,9 @@ element("frame").addEventListener("pointerdown", () => { wheelZooms = true; }, {
 element("frame").addEventListener("pointerleave", () => { wheelZooms = false; });
 element("frame").addEventListener("wheel", event => {
   const isPastWhole = event.deltaY > 0 && map.getZoom() <= map.getMinZoom() + 1e-6;
+  // Leaflet's own rate differs sixfold between systems. A notch zooms by an eighth, and a pinch follows the fingers.
+  const isPinch = event.ctrlKey && Math.abs(event.deltaY) < 50, pixels = event.deltaY * (event.deltaMode ? 33 : 1);
+  map.options.wheelPxPerZoomLevel = (isPinch ? 72 : 420) * Math.abs(L.DomEvent.getWheelDelta(event) / pixels || 1);
   if (event.ctrlKey || event.metaKey || (wheelZooms && !isPastWhole)) return;
   event.stopPropagation();
   element("hint").hidden = wheelZooms;
