@@ -79,7 +79,7 @@ def check_contamination(sdata: SpatialData, sample: Sample) -> Check:
         for one in pairs.head(_N_PAIRS_NAMED).itertuples()
         if one.before >= _MUCH_OF_PAIR
     ]
-    is_much = bool(worst) or share >= _MUCH_OVERALL
+    is_much = bool(worst or share >= _MUCH_OVERALL)
     text = f"Cleaning removed {percent(share)} of the average cell's molecules as its neighbours'."
     text += " Use the clean counts, and be wary of a neighbour's marker in a cell." * is_much
     return Check(topic, "doubt" if is_much else "fine", text, sample.name, lines=worst, table=pairs)
