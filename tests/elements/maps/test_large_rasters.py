@@ -84,6 +84,7 @@ def test_wide_rasters_stay_plain_and_get_pyramids_beside_them(cores, tmp_path):
         if key != "density":
             np.testing.assert_array_equal(levels[0], stored[key])
             np.testing.assert_array_equal(levels[1], stored[key][2::4, 2::4][: len(levels[1]), : levels[1].shape[1]])
+    assert sd.get_element_annotators(stored, "cell_types") == {"cell_types_table"}
     legend = sd.match_table_to_element(stored, "cell_types_pyramid", "cell_types_pyramid_table")
     assert list(legend.obs["cell_type"]) == list(stored["cell_types_table"].obs["cell_type"])
 

@@ -84,7 +84,7 @@ def box_of(places: np.ndarray) -> np.ndarray:
 
 
 def _pixel_for(radius: float, *boxes: np.ndarray) -> float:
-    return max(radius / 3, 0.5, *(np.ptp(box, axis=0).max() / _MOST_PIXELS for box in boxes))
+    return max(radius / 3, 1.0, *(np.ptp(box, axis=0).max() / _MOST_PIXELS for box in boxes))
 
 
 def _score(products: np.ndarray, squares: np.ndarray) -> np.ndarray:
@@ -142,12 +142,12 @@ class Alignment:
     def _as_they_lie(self) -> tuple[float, int]:
         """The score where the two meet, and the number of pixels that it rests on.
 
-        It has no sign, as some nuclei are nearly empty, and two sizes of pixel, as at one a cell's rim may cancel them.
+        It has no sign, as some nuclei are nearly empty, and three sizes of pixel, as at one a cell's rim may cancel them.
         """
         if (self._shared[0] >= self._shared[1]).any():
             return 0.0, 0
         scores = []
-        for pixel in _pixel_for(self._radius, self._shared) * np.array([2, 1]):
+        for pixel in _pixel_for(self._radius, self._shared) * np.array([4, 2, 1]):
             molecules = _Texture.of(self._molecules, None, self._shared, pixel)
             products = molecules.values * _Texture.of(self._centres, self._radii, self._shared, pixel).values
             scores.append(abs(_score(products.sum(), (products**2).sum())))
@@ -197,7 +197,8 @@ class Alignment:
             np.minimum(np.abs(along), np.abs(along - centred)) <= 2 * cells.pixel
             for along, centred in zip(shifts, (self._box - box).mean(axis=0), strict=True)
         ]
-        scores[np.ix_(*natural)] += _NATURAL_BONUS
+        # A scale near 1 is no mistake that people make.
+        scores[np.ix_(*natural)] += _NATURAL_BONUS * (scale == 1 or not 0.8 < scale < 1.25)
         x, y = np.unravel_index(scores.argmax(), scores.shape)
         return Move(turn, scale, np.array([shifts[0][x], shifts[1][y]]), cells.pixel, float(scores.max()))
 

@@ -99,7 +99,11 @@ def store_class_map(
         elements[f"{key}{PYRAMID}_table"] = annotating(legend, key + PYRAMID, "label")
     if score is not None:
         elements[f"{key}_score"] = as_image(score[None], ["score"], raster.grid, frame)
-    store(sdata, key, record, table, elements | dict(companions or {}), content=[table.X, table.obs])
+    elements |= companions or {}
+    for link in (one.uns["spatialdata_attrs"] for one in elements.values() if isinstance(one, AnnData)):
+        # spatialdata looks for a name `in` the region, and would offer these tables for the map `key` as well.
+        link["region"] = [link["region"]]
+    store(sdata, key, record, table, elements, content=[table.X, table.obs])
 
 
 @dataclass

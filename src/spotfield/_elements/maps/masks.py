@@ -17,7 +17,9 @@ def outlines(shapes: GeoDataFrame) -> np.ndarray:
     geometries = shapes.geometry.to_numpy()
     if "radius" in shapes and (shapely.get_type_id(geometries) == shapely.GeometryType.POINT).all():
         return shapely.buffer(geometries, shapes["radius"].to_numpy())
-    return shapely.make_valid(geometries, method="structure", keep_collapsed=False)
+    valid, invalid = geometries.copy(), ~shapely.is_valid(geometries)
+    valid[invalid] = shapely.make_valid(geometries[invalid], method="structure", keep_collapsed=False)
+    return valid
 
 
 def read_mask(sdata: SpatialData, mask_key: str, frame: Frame) -> Callable[[np.ndarray], np.ndarray]:

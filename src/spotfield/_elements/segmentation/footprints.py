@@ -24,7 +24,7 @@ from spotfield._elements.store.keys import resolve
 from spotfield._elements.store.lookup import lookup
 from spotfield._elements.store.rasters import finest
 
-_PIXELS_AT_ONCE = 1_000_000
+_PIXELS_AT_ONCE, _SHAPES_AT_ONCE = 1_000_000, 20_000
 
 #: Rows of the table, and for each a pixel's position in the flattened map.
 Pixels = tuple[np.ndarray, np.ndarray]
@@ -86,12 +86,14 @@ def classes_under_cells(
 
 def _under_shapes(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
     cells = pd.Index(map(as_text, ids)).get_indexer(list(map(as_text, element.index)))
-    polygons = shapely.transform(outlines(element)[cells >= 0], lambda coords: apply(to_pixels, coords))
-    cells = cells[cells >= 0]
-    batch = np.cumsum(np.nan_to_num(shapely.area(polygons)).clip(50, np.prod(shape))) // _PIXELS_AT_ONCE
-    for some in np.split(np.arange(len(cells)), np.flatnonzero(np.diff(batch)) + 1):
-        owners, y, x = pixels_in(polygons[some], shape)
-        yield cells[some][owners], y * shape[1] + x
+    listed_rows = np.flatnonzero(cells >= 0)
+    for start in range(0, len(listed_rows), _SHAPES_AT_ONCE):
+        rows = listed_rows[start : start + _SHAPES_AT_ONCE]
+        polygons = shapely.transform(outlines(element.iloc[rows]), lambda coords: apply(to_pixels, coords))
+        batch = np.cumsum(np.nan_to_num(shapely.area(polygons)).clip(50, np.prod(shape))) // _PIXELS_AT_ONCE
+        for some in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(batch)) + 1):
+            owners, y, x = pixels_in(polygons[some], shape)
+            yield cells[rows[some]][owners], y * shape[1] + x
 
 
 def _under_labels(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
