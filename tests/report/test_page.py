@@ -99,6 +99,9 @@ def test_samples_share_a_page_and_no_image_goes_under_the_wrong_one(tmp_path):
     assert len(report(sdata, tmp_path, labels_key="b_cell_types").data["samples"]) == 1
     with refused(sdata, "one element for each"):
         report(sdata, tmp_path, image_key="stain")
+    assert [one["title"] for one in page.data["domains"]] == ["Domain 1", "Domain 2"]
+    sf.tl.domains(sdata, labels_key="b_cell_types", key_added="b_domains", **WINDOWS)
+    assert [one["title"] for one in report(sdata, tmp_path).data["domains"]] == ["a 1", "a 2", "b 1", "b 2"]
 
     sf.tl.ssam(sdata, points_key="b", key_added="alone", n_types=3, **WINDOWS)
     with refused(sdata, "the samples of one run"):
@@ -182,6 +185,17 @@ def test_domains_of_an_earlier_map_are_out_of_date(tmp_path):
     assert "Out of date" not in report(sdata, tmp_path).texts["doubts"]
     sf.tl.curate_clusters(sdata, n_types=2)
     assert "Check Out of date. What the domains" in report(sdata, tmp_path).texts["doubts"]
+
+
+def test_a_filtered_map_keeps_its_domains_and_the_meaning_of_its_score(tmp_path):
+    sdata = analysed(signatures=reference())
+    sf.tl.filter_map(sdata, min_score=0.6)
+    page = report(sdata, tmp_path, labels_key="cell_types_filtered")
+    assert "2 tissue domains" in page.texts["found"]
+    assert "probability" in page.texts["cell-types"]
+    assert "Not tested Cell types." in report(with_map(np.eye(9, dtype=np.uint8) + 1), tmp_path).texts["doubts"]
+    with pytest.raises(ValueError, match="holds states"):
+        report(sdata, tmp_path, labels_key="cell_types_states")
 
 
 def test_our_own_pyramids_are_not_taken_for_the_users_image(tmp_path, monkeypatch):

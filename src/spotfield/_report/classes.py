@@ -113,8 +113,9 @@ def measure_types(sdata: SpatialData, types: list[CellType], surveys: list[Surve
     scores = pd.DataFrame([survey.scores for survey in surveys]).reindex(columns=names)
     scores = (scores * pixels).sum(min_count=1) / pixels.where(scores.notna()).sum()
     shares, by_sample = frequencies(pixels.sum().to_numpy()), frequencies(pixels.to_numpy())
-    obs = pd.concat([survey.sample.types.table.obs for survey in surveys]).astype({"cell_type": str})
-    obs = obs.drop_duplicates("cell_type").set_index("cell_type")
+    maps = [survey.sample.types for survey in surveys]
+    obs = pd.concat([one.table.obs.set_axis(list(one.names.values())) for one in maps])
+    obs = obs[~obs.index.duplicated()]
     cleaned = [record.table.obs for survey in surveys if (record := survey.sample.result("tl.decontaminate"))]
     cleaned = [one[["cell_type", "contamination"]] for one in cleaned if "cell_type" in one]
     foreign = pd.concat(cleaned).groupby("cell_type", observed=True)["contamination"].mean() if cleaned else {}
@@ -133,8 +134,7 @@ def measure_types(sdata: SpatialData, types: list[CellType], surveys: list[Surve
 
 def is_probability(sample: Sample) -> bool:
     """Whether the map's score is the probability that a label is right, and not a correlation."""
-    result = sample.types.result
-    return result is not None and result.params.get("method") == "likelihood"
+    return sample.origin is not None and sample.origin.params.get("method") == "likelihood"
 
 
 def describe_domains(sdata: SpatialData, surveys: list[Survey], types: list[CellType]) -> list[Domain]:
@@ -143,6 +143,7 @@ def describe_domains(sdata: SpatialData, surveys: list[Survey], types: list[Cell
     if not maps:
         return []
     pooled = pd.concat([get.domain_composition(sdata, domains_key=one.key, normalize=None) for one in maps])
+    pooled.index = [name for one in maps for name in one.names.values()]
     pooled = pooled.groupby(level=0, sort=False).sum()
     colors = {name: color for one in maps for name, color in one.colors.items()}
     pixels = pd.DataFrame([survey.domain_pixels for survey in surveys]).reindex(columns=pooled.index).fillna(0)

@@ -41,6 +41,8 @@ def check_types(types: list[CellType]) -> Check:
         text = "If you expect more, the data may be too small or too sparse to tell them apart, or the scale is wrong."
         return Check("Cell types", "doubt", f"The whole map has {'one' if found else 'no'} cell type. {text}")
     doubted = sorted((one for one in found if one.doubts), key=lambda one: -one.share)
+    if not doubted and not all(one.markers and one.score >= 0 for one in found):
+        return Check("Cell types", "unchecked", "The map has no markers or no scores to judge them by.")
     if not doubted:
         fits = " fits the reference," if any(one.fit >= 0 for one in found) else ""
         return Check("Cell types", "fine", f"Every type{fits} has a marker of its own, and scores well.")

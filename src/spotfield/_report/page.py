@@ -85,7 +85,7 @@ def _explored(sdata: SpatialData, samples: list[Sample]) -> dict[str, Any]:
         "scoreSteps": SCORE_STEPS,
         "samples": [layers.sample_layers(sdata, one, *names, len(samples)) for one in surveys],
     }
-    result = samples[0].types.result
+    result = samples[0].origin
     return {
         "samples": samples,
         "surveys": surveys,
@@ -143,7 +143,7 @@ def _neighbors(sdata: SpatialData, sample: Sample, types: list[classes.CellType]
 def _options(sample: Sample) -> dict[str, str]:
     options = {}
     for step, name in _STEPS.items():
-        if record := sample.types.result if step == "tl.map_cell_types" else sample.result(step):
+        if record := sample.origin if step == "tl.map_cell_types" else sample.result(step):
             given = {key: value for key, value in record.params.items() if value is not None}
             given = {"seed" if key == "rng" else key: value for key, value in given.items() if not key.endswith("_key")}
             options[name] = "; ".join(f"{key.replace('_', ' ')} {words.as_text(value)}" for key, value in given.items())

@@ -1,7 +1,7 @@
 """Which maps a page shows, and the other results, images and outlines that belong to each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from spatialdata import SpatialData
@@ -28,6 +28,7 @@ class Sample:
 
     name: str  # what its key has besides "cell_types"
     types: ClassMap
+    origin: Record | None  # of the map before any filter; None for a user's own
     domains: ClassMap | None
     field: Field | None  # None if the object lacks the molecules
     records: list[Record]
@@ -49,11 +50,14 @@ def find_samples(
     found = results(sdata)
     keys = _usual_maps(sdata, found) if labels_key is None else np.atleast_1d(labels_key).tolist()
     maps = [read_class_map(sdata, key, strict=False) for key in keys]
+    if states := [one.key for one in maps if one.column == "state"]:
+        raise ValueError(f"A page shows types, and {states[0]!r} holds states. `pl.cell_types` draws those.")
     if not maps or not all(_same_types(maps[0], other) for other in maps[1:]):
         raise ValueError(
             f"A page shows one map, or the samples of one run. Choose with `labels_key` among {listed(keys, 30)}."
         )
     samples = [_sample(sdata, one, found, zoom) for one in maps]
+    _tell_domains_apart(samples)
     theirs = [name for name in sdata.images if not any(name in made_by(sdata, one) for one in found)]
     images = _for_each(sdata, samples, image_key, list(sdata.images), sorted(theirs, key=_is_no_stain), "image_key")
     usual = [name for ending in _USUAL_SHAPES for name in sdata.shapes if name.endswith(ending)]
@@ -82,14 +86,32 @@ def _same_types(first: ClassMap, second: ClassMap) -> bool:
 
 def _sample(sdata: SpatialData, types: ClassMap, found: list[Record], zoom: Zoom) -> Sample:
     points = types.result.points if types.result else []
-    records = [one for one in found if points and one.points == points]
-    sources = {types.key, *(one.key for one in records if one.step == "tl.filter_map" and types.key in one.inputs)}
-    on_it = [one.key for one in found if one.step == "tl.domains" and one.params["labels_key"] in sources]
-    on_it = sorted((key for key in on_it if key in sdata.labels), key=len)
+    records = sorted((one for one in found if points and one.points == points), key=lambda one: len(one.key))
+    origin = types.result
+    while origin and origin.step == "tl.filter_map":
+        origin = next((one for one in records if one.key in origin.inputs and one is not origin), None)
+    # Domains found on this very map come first, then those on the map that it came from or on a cleaned one.
+    cleaned = [one.key for one in records if one.step == "tl.filter_map" and types.key in one.inputs]
+    on_it = [
+        one.key
+        for source in (types.key, origin and origin.key, *cleaned)
+        for one in sorted(found, key=lambda one: len(one.key))
+        if one.step == "tl.domains" and one.params["labels_key"] == source and one.key in sdata.labels
+    ]
     domains = read_class_map(sdata, on_it[0], "domain", strict=False) if on_it else None
     field = field_of(types) if all(key in sdata.points for key in points) else None
-    name = types.key.replace("cell_types", "").strip("_-")
-    return Sample(name, types, domains, field, sorted(records, key=lambda one: len(one.key)), View.on(types.grid, zoom))
+    name = (origin or types).key.replace("cell_types", "").strip("_-")
+    return Sample(name, types, origin, domains, field, records, View.on(types.grid, zoom))
+
+
+def _tell_domains_apart(samples: list[Sample]) -> None:
+    """Domains that were found in each sample on its own share their numbers and nothing else."""
+    runs = {str(one.domains.result.model.get("found_in")) for one in samples if one.domains and one.domains.result}
+    for sample in samples if len(runs) > 1 else ():
+        if own := sample.domains:
+            names = {label: f"{sample.name} {name}" for label, name in own.names.items()}
+            colors = {f"{sample.name} {name}": color for name, color in own.colors.items()}
+            sample.domains = replace(own, names=names, colors=colors)
 
 
 def _is_no_stain(key: str) -> bool:
