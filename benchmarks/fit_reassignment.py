@@ -325,7 +325,7 @@ def seeds_of(known):
         under = at[cKDTree(view.molecules.coords[:, :2]).query(places)[1]]
         order = np.argsort(np.hypot(*(places - middles.reindex(under).to_numpy()).T))
         first = np.isin(np.arange(len(under)), order[np.unique(under[order], return_index=True)[1]])
-        inside = ((seeds.centres >= view.box[:2]) & (seeds.centres < view.box[2:])).all(axis=1)
+        inside = view.holds(seeds.centres)
         yield seeds.features[inside], (first & (under >= 0) & ~np.isin(under, in_cell))[inside]
 
 

@@ -22,8 +22,7 @@ def _nearest_cells(view: View, *, reach: float) -> tuple[pd.DataFrame, np.ndarra
     molecules = view.molecules
     segment, distance = nearest_segments(view, reach) if reach else (view.segment, np.zeros(len(molecules)))
     first, hulls, _ = view.whole_cells()
-    centres = centres_of(hulls)
-    counted = view.cell[first][((centres >= view.box[:2]) & (centres < view.box[2:])).all(axis=1)]
+    counted = view.cell[first][view.holds(centres_of(hulls))]
     columns = {
         "row": molecules["row"].astype(np.int64),
         "gene": molecules.genes,

@@ -74,6 +74,10 @@ class View:
         _, first, local = np.unique(self.cell, return_index=True, return_inverse=True)
         return first, merge_hulls(self.hulls, local, len(first)), np.append(local, -1).astype(np.int32)[self.segment]
 
+    def holds(self, places: np.ndarray) -> np.ndarray:
+        """Which places lie in the block itself."""
+        return ((places[:, :2] >= self.box[:2]) & (places[:, :2] < self.box[2:])).all(axis=1)
+
     def cells_of(self, segment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cells in view; and for each of these segments, its cell's position among them, or -1."""
         cells, local = np.unique(self.cell, return_inverse=True)

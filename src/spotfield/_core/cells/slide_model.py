@@ -36,7 +36,7 @@ def _count_cores(view: View) -> tuple[np.ndarray, sparse.csr_matrix, sparse.csr_
     first, hulls, holder = view.whole_cells()
     cells, centres = view.cell[first], centres_of(hulls)
     owner = np.append(np.searchsorted(cells, view.cell), -1)[nearest_segments(view, _RIM)[0]]
-    inside = ((centres >= view.box[:2]) & (centres < view.box[2:])).all(axis=1)
+    inside = view.holds(centres)
     molecules, shape = view.molecules, (len(cells), view.n_genes)
     segmented = count_matrix(holder, molecules.genes, molecules.counts, shape)
     rims = count_matrix(np.where(holder < 0, owner, -1), molecules.genes, molecules.counts, shape)

@@ -42,6 +42,7 @@ class Leaks(NamedTuple):
     removable: np.ndarray  #: the part of `arriving` that is not the target's
     rates: np.ndarray  #: targets by sources by (near, far)
     by_height: np.ndarray
+    shares: np.ndarray  #: targets by sources: of the sampled molecules, those that leaked in
 
 
 @kernel(fastmath=True, inline="always")
@@ -54,7 +55,7 @@ def height_bin(height: float) -> int:
 def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Molecules by target and gene; by source too; and as [attributed, predicted], by rate and by height."""
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    profiles, _, arriving, _, rates, by_height = leaks
+    profiles, _, arriving, _, rates, by_height, _ = leaks
     seen, by_gene, by_rate = np.zeros_like(profiles), np.zeros_like(arriving), np.zeros((2, *rates.shape))
     at_height, at = np.zeros((2, _HEIGHTS)), 0
     near_odds, far_odds = np.zeros(SOURCES, np.float32), np.zeros(SOURCES, np.float32)
@@ -108,20 +109,21 @@ class _Fit:
         self.response = np.zeros(self.is_marker.shape, np.float32)
         self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
         self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
+        self.shares = np.zeros((len(raw), len(raw)))
         self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
 
     def leaks(self) -> Leaks:
         leaking = frequencies(self.profiles * self.mobility).astype(np.float32)
         arriving = self.response + leaking
         removable = np.where(self.is_marker | (arriving > RESPONSE * leaking), leaking, arriving)
-        parts = self.profiles, leaking, arriving, removable, self.rates, self.by_height
+        parts = self.profiles, leaking, arriving, removable, self.rates, self.by_height, self.shares
         return Leaks(*(one.astype(np.float32, copy=False) for one in parts))
 
     def improve(self, exposed: Exposed, *, remnants: bool) -> None:
         leaks = self.leaks()
         seen, by_gene, (attributed, predicted), at_height = _tally(exposed, leaks)
         moved = (by_gene * leaks.removable / leaks.arriving).sum(axis=1)
-        shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
+        self.shares = shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
         # Where the sample has few molecules of a gene, its leak follows from the shares of the sources.
         expected = np.minimum(shares @ leaks.leaking / self.raw, 1)
         foreign = (moved + _PRIOR_MOLECULES * expected) / (seen + _PRIOR_MOLECULES)

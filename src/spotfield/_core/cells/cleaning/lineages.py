@@ -10,20 +10,19 @@ from spotfield._core.runtime.arrays import frequencies, row_blocks
 from spotfield._core.runtime.draws import lottery
 from spotfield._core.signatures.admixture import anchored_shares
 from spotfield._core.signatures.candidates import directions
-from spotfield._core.signatures.counting import one_hot, without_gaps
+from spotfield._core.signatures.counting import one_hot
 from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 
 _MOST_CELLS = 20_000  # a type of 1 cell in 500 then has 40
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _CELLS_A_CLUSTER, _MOST_CLUSTERS = 25, 30
 _ROUNDS = 4
-#: A group with fewer cells has no profile of its own.
-LEAST_CELLS = 6
+_LEAST_CELLS = 6  # a group with fewer has no profile of its own
 # A cluster's surroundings include its own kind, so half of their molecules serve as anchors, and some must be left.
 _ANCHOR_SHARE, _MOST_FOREIGN = 0.5, 0.7
-#: How far apart lineages are, as a share of the usual distance in the tissue. A user's groups need less than clusters,
-#: among which are the same type in other surroundings.
-CLUSTERS_APART, GROUPS_APART = 0.45, 0.25
+# How far apart lineages are, as a share of the usual distance in the tissue. A user's groups need less than clusters,
+# among which are the same type in other surroundings.
+_CLUSTERS_APART, _GROUPS_APART = 0.45, 0.25
 # They also differ by this many nats in a usual cell of the shallower, which bounds the chance of mistaking them,
 _NATS_A_CELL = 4.0
 # and this many a molecule before cleaning. Nearer ones are relatives however deep their cells are.
@@ -51,7 +50,7 @@ class CellSample:
 def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
     """For each row of `counts`, the likeliest of the groups of `known` rows that are large enough."""
     sizes = np.bincount(labels[labels >= 0])
-    priors = np.where(sizes >= min(LEAST_CELLS, sizes.max()), np.log(sizes + 1e-9), -np.inf)
+    priors = np.where(sizes >= min(_LEAST_CELLS, sizes.max()), np.log(sizes + 1e-9), -np.inf)
     pooled = label_sums(known, labels)
     overall = frequencies(pooled.sum(axis=0) + 0.5)
     table = np.log(frequencies(pooled + 0.5 * len(overall) * overall)).T.astype(np.float32, order="C")
@@ -59,7 +58,7 @@ def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.n
     return np.concatenate([(counts[rows].astype(np.float32) @ table + priors).argmax(axis=1) for rows in blocks])
 
 
-def fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.Generator) -> np.ndarray:
+def _fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.Generator) -> np.ndarray:
     """Each cell's cluster of raw counts. A type among one kind of neighbours is often a cluster of its own."""
     some = counts[sample.rows].astype(np.float32)
     points = directions(some, rng)
@@ -70,8 +69,8 @@ def fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.
     return _likeliest(counts, some, labels)
 
 
-def completed(counts: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:
-    """The user's groups, with the likeliest one for each cell that has -1."""
+def _completed(counts: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:
+    """The groups, with the likeliest one for each cell that has -1."""
     groups, missing = groups.copy(), np.flatnonzero(groups < 0)
     if len(missing):
         groups[missing] = _likeliest(counts[missing], counts, groups)
@@ -107,14 +106,13 @@ def _is_double(pooled: np.ndarray, around: np.ndarray, branch: np.ndarray) -> np
     return (excess > _DOUBLE_SHARE) & (sizes < (sizes * (branch[:, None] == branch)).max(axis=1))
 
 
-def lineages_of(counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray, apart: float) -> np.ndarray:
-    """Each cell's lineage, or -1 if its group is too small to have a profile.
-
-    Groups are joined unless, with their surroundings taken out, they are `apart` by that share of the usual distance.
-    """
-    large = np.bincount(groups[sample.rows], minlength=groups.max() + 1) >= LEAST_CELLS
+def _lineages_of(
+    counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray, apart: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Groups are joined unless, without their surroundings, they are `apart` by that share of the usual distance."""
+    large = np.bincount(groups[sample.rows], minlength=groups.max() + 1) >= _LEAST_CELLS
     if (n := large.sum()) < 2:
-        return np.zeros_like(groups)
+        return np.zeros_like(groups), np.zeros(1, int)
     groups = np.where(large, np.cumsum(large) - 1, -1)[groups]
     used = np.flatnonzero(groups[sample.rows] >= 0)
     used = used[np.argsort(groups[sample.rows[used]], kind="stable")]
@@ -128,5 +126,29 @@ def lineages_of(counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarra
     clean = np.maximum(raw - shares[:, None] * met, 0)
     pooled, around, cells = pooled[:n] + pooled[n:], around[:n] + around[n:], np.bincount(labels)
     branch = _joined(_nats(clean[:n], clean[n:]), _nats(raw[:n], raw[n:]), cells, pooled.sum(axis=1) / cells, apart)
-    lineage = without_gaps(np.where(_is_double(pooled, around, branch), n + np.arange(n), branch))
-    return np.append(lineage, -1)[groups]
+    doubles = np.flatnonzero(_is_double(pooled, around, branch))
+    parents = np.append(np.arange(branch.max() + 1), branch[doubles])
+    branch[doubles] = len(parents) - len(doubles) + np.arange(len(doubles))
+    return _completed(counts, np.append(branch, -1)[groups]), parents
+
+
+def find_lineages(
+    counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray | None, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's lineage; and each lineage's parent, which is itself unless it seems double-positive.
+
+    The user's `groups` are by cell, with -1 where unknown.
+    """
+    if len(sample.rows) < 2 * _LEAST_CELLS:
+        return np.zeros(counts.shape[0], int), np.zeros(1, int)
+    if groups is not None:
+        return _lineages_of(counts, sample, _completed(counts, groups), _GROUPS_APART)
+    clusters = _fine_clusters(counts, sample, np.random.default_rng(seed))
+    lineages, parents = _lineages_of(counts, sample, clusters, _CLUSTERS_APART)
+    # Some double-positive cells share a cluster with contaminated ones. In doubt they keep both programmes.
+    is_double = parents != np.arange(len(parents))
+    rows = np.flatnonzero(np.isin(lineages, parents[is_double]))
+    if len(rows):
+        likeliest = _likeliest(counts[rows], counts, lineages)
+        lineages[rows] = np.where(is_double[likeliest], likeliest, lineages[rows])
+    return lineages, parents

@@ -8,20 +8,21 @@ from dask.delayed import Delayed
 from scipy import sparse
 
 from spotfield._core.cells.blocks import OUTCOME_BYTES, Ledger, View
-from spotfield._core.cells.cleaning import lineages as grouping
 from spotfield._core.cells.cleaning.census import Census
 from spotfield._core.cells.cleaning.exposure import Exposed, expose, joined
 from spotfield._core.cells.cleaning.leaks import Leaks, fit_leaks
+from spotfield._core.cells.cleaning.lineages import CellSample, find_lineages
 from spotfield._core.cells.cleaning.weighing import weigh
 from spotfield._core.cells.counts import Tally, assemble
 from spotfield._core.runtime.draws import lottery
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, share, task
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.counting import count_matrix
-from spotfield._core.vectors.groups import label_sums, number_by_size
+from spotfield._core.signatures.counting import count_matrix, without_gaps
+from spotfield._core.vectors.groups import label_sums
 
 _FITTED_MOLECULES = 250_000
+_FALSE_DOUBLE = 0.06  # of its molecules, that one source leaks into a lineage beyond what it does into the parent
 
 
 class Model(NamedTuple):
@@ -33,7 +34,11 @@ class Model(NamedTuple):
 
 
 def _sampled(view: View, known: tuple[Census, np.ndarray, np.ndarray]) -> Exposed:
-    return expose(view, *known)[0]
+    census, lineages, wanted = known
+    cells = view.cell[wanted[view.cell]]
+    here = np.zeros(len(wanted), bool)
+    here[cells] = view.holds(census.centres[cells])
+    return expose(view, census, lineages, here)[0]
 
 
 def _fitted(
@@ -52,23 +57,23 @@ def fit_model(
     blocks: Sequence[Delayed],
     counts: sparse.csr_matrix,
     census: Census,
-    sample: grouping.CellSample,
+    sample: CellSample,
     groups: np.ndarray | None,
     seed: int,
 ) -> Model | None:
     """None if no two lineages can be told apart. The user's `groups` are by cell, with -1 where unknown."""
-    if len(sample.rows) < 2 * grouping.LEAST_CELLS:
-        return None
     with serial_blas():
-        if groups is None:
-            groups, apart = grouping.fine_clusters(counts, sample, np.random.default_rng(seed)), grouping.CLUSTERS_APART
-        else:
-            groups, apart = grouping.completed(counts, groups), grouping.GROUPS_APART
-        lineages = grouping.completed(counts, grouping.lineages_of(counts, sample, groups, apart))
-        if not lineages.any():
-            return None
-        lineages = number_by_size(lineages, weights=census.sizes)
-        return Model(census, lineages, _fitted(blocks, counts, census, lineages, seed))
+        lineages, parents = find_lineages(counts, sample, groups, seed)
+        while lineages.any():
+            leaks = _fitted(blocks, counts, census, lineages, seed)
+            # If a second programme lies towards the neighbours that have it, the fit takes it for the leak that it is.
+            gained = (leaks.shares - leaks.shares[parents]) * (np.arange(len(parents)) != parents[:, None])
+            is_leak = gained.max(axis=1) > _FALSE_DOUBLE
+            if not is_leak.any():
+                return Model(census, lineages, leaks)
+            numbers = without_gaps(np.where(is_leak, parents, np.arange(len(parents))))
+            lineages, parents = numbers[lineages], parents[~is_leak]
+    return None
 
 
 def _weighed(view: View, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:

@@ -78,7 +78,7 @@ def _spare_excess(
 def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
     """By molecule and source, the probability that it leaked in from there."""
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    profiles, leaking, arriving, removable, rates, by_height = leaks
+    profiles, leaking, arriving, removable, rates, by_height, _ = leaks
     foreign, at = np.zeros_like(near), 0
     found, expected = np.zeros(profiles.shape[1], np.float32), np.zeros(SOURCES, np.float32)
     for cell, target in enumerate(lineages):
