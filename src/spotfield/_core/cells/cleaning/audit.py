@@ -5,8 +5,7 @@ from scipy import sparse
 
 from spotfield._core.cells.cleaning.lineages import CellSample
 from spotfield._core.cells.cleaning.slide import Model
-from spotfield._core.runtime.arrays import frequencies
-from spotfield._core.signatures.counting import depths, one_hot
+from spotfield._core.signatures.counting import depths
 from spotfield._core.vectors.groups import label_sums
 
 
@@ -23,7 +22,7 @@ def audit(
     """Targets by sources: the share of molecules that the model finds foreign, and the part that the counts retain."""
     lineages, sizes, profiles = model.lineages, model.census.sizes, model.leaks.profiles
     shares = label_sums(by_source, lineages) / np.maximum(np.bincount(lineages, sizes), 1e-9)[:, None]
-    exposure = frequencies((sample.around @ (sparse.diags(sizes) @ one_hot(lineages))).toarray())
+    exposure = sample.exposure(lineages)
     left = np.zeros_like(shares)
     for target in np.unique(lineages[sample.rows]):
         members = lineages[sample.rows] == target

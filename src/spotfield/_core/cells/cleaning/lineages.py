@@ -7,6 +7,7 @@ from scipy.spatial import cKDTree
 
 from spotfield._core.cells.cleaning.census import Census
 from spotfield._core.runtime.arrays import frequencies, row_blocks
+from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.draws import lottery
 from spotfield._core.signatures.admixture import anchored_shares
 from spotfield._core.signatures.candidates import directions
@@ -16,13 +17,15 @@ from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 _MOST_CELLS = 20_000  # a type of 1 cell in 500 then has 40
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _CELLS_A_CLUSTER, _MOST_CLUSTERS = 25, 30
-_ROUNDS = 4
+_ROUNDS = 8
+_MOST_PAIRS = 60
+_COMMON_GENE = 1 / 30  # of all molecules. Such a gene's count half, as they come in bursts and leak most
 _LEAST_CELLS = 6  # a group with fewer has no profile of its own
 # A cluster's surroundings include its own kind, so half of their molecules serve as anchors, and some must be left.
 _ANCHOR_SHARE, _MOST_FOREIGN = 0.5, 0.7
-# How far apart lineages are, as a share of the usual distance in the tissue. A user's groups need less than clusters,
-# among which are the same type in other surroundings.
-_CLUSTERS_APART, _GROUPS_APART = 0.45, 0.25
+# Lineages are so many nats a molecule apart, within these shares of the usual distance in the tissue. A user's groups
+# need less than clusters, among which are one type in other surroundings, and stretches of a gradient.
+_APART, _CLUSTERS_APART, _GROUPS_APART = 0.3, (0.45, 0.75), (0.25, 0.25)
 # They also differ by this many nats in a usual cell of the shallower, which bounds the chance of mistaking them,
 _NATS_A_CELL = 4.0
 # and this many a molecule before cleaning. Nearer ones are relatives however deep their cells are.
@@ -45,6 +48,11 @@ class CellSample:
         entries = np.ones(nearest.size, np.float32), nearest.ravel(), starts
         #: Sampled cells by all cells: 1 for a neighbour.
         self.around = sparse.csr_matrix(entries, (len(self.rows), len(census.sizes)))
+        self._sizes = census.sizes
+
+    def exposure(self, lineages: np.ndarray) -> np.ndarray:
+        """Sampled cells by lineages: the shares of their neighbours' molecules."""
+        return frequencies((self.around @ (sparse.diags(self._sizes) @ one_hot(lineages))).toarray())
 
 
 def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
@@ -53,9 +61,14 @@ def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.n
     priors = np.where(sizes >= min(_LEAST_CELLS, sizes.max()), np.log(sizes + 1e-9), -np.inf)
     pooled = label_sums(known, labels)
     overall = frequencies(pooled.sum(axis=0) + 0.5)
-    table = np.log(frequencies(pooled + 0.5 * len(overall) * overall)).T.astype(np.float32, order="C")
-    blocks = row_blocks(counts.shape[0], len(sizes))
-    return np.concatenate([(counts[rows].astype(np.float32) @ table + priors).argmax(axis=1) for rows in blocks])
+    weights = 1 / (1 + overall / _COMMON_GENE)
+    table = np.log(frequencies((pooled + 0.5 * len(overall) * overall) * weights)) * weights
+    table = table.T.astype(np.float32, order="C")
+
+    def choose(rows: slice) -> np.ndarray:
+        return (counts[rows].astype(np.float32) @ table + priors).argmax(axis=1)
+
+    return np.concatenate(on_cores(choose, row_blocks(counts.shape[0], len(sizes))))
 
 
 def _fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.Generator) -> np.ndarray:
@@ -85,11 +98,11 @@ def _nats(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return -np.log(np.minimum(overlaps / np.outer(alike, alike), 1))
 
 
-def _joined(clean: np.ndarray, raw: np.ndarray, cells: np.ndarray, depths: np.ndarray, apart: float) -> np.ndarray:
+def _joined(clean: np.ndarray, raw: np.ndarray, cells: np.ndarray, depths: np.ndarray, apart: tuple) -> np.ndarray:
     """Each group's branch, from the distances between groups, their cells and those cells' mean molecules."""
     pairs = np.triu_indices(len(cells), 1)
     usual = np.average(clean[pairs], weights=np.sqrt(np.outer(cells, cells)[pairs]))
-    least = np.maximum(apart * usual, _NATS_A_CELL / np.minimum.outer(depths, depths))
+    least = np.maximum(np.clip(_APART, *usual * np.array(apart)), _NATS_A_CELL / np.minimum.outer(depths, depths))
     heights = np.minimum(clean / least, raw / _NATS_A_MOLECULE)
     return fcluster(linkage(heights[pairs], "average"), 1, "distance") - 1
 
@@ -107,9 +120,9 @@ def _is_double(pooled: np.ndarray, around: np.ndarray, branch: np.ndarray) -> np
 
 
 def _lineages_of(
-    counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray, apart: float
+    counts: sparse.csr_matrix, sample: CellSample, groups: np.ndarray, apart: tuple
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Groups are joined unless, without their surroundings, they are `apart` by that share of the usual distance."""
+    """Groups are joined unless, without their surroundings, they are far enough `apart`."""
     large = np.bincount(groups[sample.rows], minlength=groups.max() + 1) >= _LEAST_CELLS
     if (n := large.sum()) < 2:
         return np.zeros_like(groups), np.zeros(1, int)
@@ -145,10 +158,15 @@ def find_lineages(
         return _lineages_of(counts, sample, _completed(counts, groups), _GROUPS_APART)
     clusters = _fine_clusters(counts, sample, np.random.default_rng(seed))
     lineages, parents = _lineages_of(counts, sample, clusters, _CLUSTERS_APART)
-    # Some double-positive cells share a cluster with contaminated ones. In doubt they keep both programmes.
-    is_double = parents != np.arange(len(parents))
-    rows = np.flatnonzero(np.isin(lineages, parents[is_double]))
-    if len(rows):
-        likeliest = _likeliest(counts[rows], counts, lineages)
-        lineages[rows] = np.where(is_double[likeliest], likeliest, lineages[rows])
-    return lineages, parents
+    return _retyped(counts, sample, lineages), parents
+
+
+def _retyped(counts: sparse.csr_matrix, sample: CellSample, lineages: np.ndarray) -> np.ndarray:
+    """Lineages chosen anew, with a profile for each among each main neighbour. Clusters cut across lineages."""
+    own, n = lineages[sample.rows], lineages.max() + 1
+    pairs = own * n + sample.exposure(lineages).argmax(axis=1)
+    sizes = np.bincount(pairs)
+    common = (sizes >= _CELLS_A_CLUSTER) & (sizes >= np.sort(sizes)[-_MOST_PAIRS:][0])
+    pairs, labels = np.unique(np.where(common[pairs], pairs, own * n + own), return_inverse=True)
+    retyped = pairs[_likeliest(counts, counts[sample.rows], labels)] // n
+    return retyped if np.bincount(retyped[sample.rows], minlength=n).all() else lineages
