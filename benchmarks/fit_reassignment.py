@@ -45,7 +45,7 @@ from spotfield._elements.segmentation.segments import Segments
 DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 600_000, "cosmx": 80_000, "simulated": 650_000}
 EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
-STRAY_ODDS, STRAY_DISTANCE = 5.0, 1.5
+STRAY_ODDS, STRAY_DISTANCE = 6.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
 N_OF_BLOCK, BLOCK_NOISE = 4, (0.08, 0.04, 0.03, 0.1)
 JUDGE_DECAY = 0.5  # there are far fewer cells than molecules
@@ -82,6 +82,14 @@ def with_assumed_strays(known, rng):
     rows["stained_cell"] = rows["true_cell"]
     rows.iloc[outside[owned], rows.columns.get_loc("true_cell")] = cell[owned].astype(rows["true_cell"].dtype)
     return replace(known, rows=rows)
+
+
+def by_distance_alone(known, rng):
+    """Give molecules to the nearest segment as often as the truth does at their distance, but at random."""
+    near, gap = tissues.measures().nearest_nucleus(known.rows[["x", "y"]].to_numpy(), known.segments)
+    cell = known.in_cell[near]
+    chances = pd.Series(known.rows["true_cell"].to_numpy() == cell).groupby(np.ceil(2 * gap)).transform("mean")
+    return replace(known, rows=known.rows.assign(true_cell=np.where(rng.random(len(cell)) < chances, cell, -1)))
 
 
 def with_rich_segments(known, share, rng):
@@ -135,10 +143,11 @@ def real_slides(without, rng):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
             # Twice as it is, or the variants would outweigh it.
             yield from (("embryo1", one) for one in (part, *variants(part, rng)))
-    # Small cells in a stroma that is full of molecules. It is one small field, so it comes in many forms.
+    # Small cells in a stroma that is full of molecules. Its 60 cells would be learnt by heart from their own truth.
     field, rng = cosmx_lung().within(right=COSMX_FITTED), np.random.default_rng(2)
     for _ in range(20):
-        part = lacking(field.grown(rng.choice([0, rng.uniform(-0.5, 0.5)])), rng.choice([0, 0.1]), rng)
+        part = by_distance_alone(field, rng).grown(rng.choice([0, rng.uniform(-0.5, 0.5)]))
+        part = lacking(part, rng.choice([0, 0.1]), rng)
         part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.5, 1.3), 1), rng)
         yield "cosmx", with_rich_segments(part, rng.uniform(0.6, 1.5), rng)
 
@@ -334,6 +343,8 @@ def fit_judge(slides, rng):
     for index, (kind, known) in enumerate(slides):
         if kind == "pancreas cells":
             known = replace(known, rows=known.rows.assign(true_cell=known.rows["stained_cell"]))
+        if kind == "cosmx":
+            continue
         searched.append(known)
         if kind == "pancreas" and np.ptp(known.rows["y"]) > 0.9 * FITTED_BELOW:
             searched += [lacking(known, share, rng) for share in (0.1, 0.15, 0.2, 0.25)]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import shapely
 from other_tissues import other_tissue
+from reassignment_slides import COSMX_FITTED
 from scipy import sparse
 from scipy.spatial import cKDTree
 from spatialdata import SpatialData
@@ -129,6 +130,8 @@ def cosmx_lung():
     figures = {}
     for name, outlines in {"outline": shapely.convex_hull(spots), "nuclear transcript": spots}.items():
         dangling = dangling_rows(sdata, outlines, ids)
+        dangling = dangling[dangling["x"] > rows["x"].min() + COSMX_FITTED]
+        figures[f"F1, nearest {name}"] = against_nearest(dangling)["nearest"]
         figures["F1"] = f1(dangling, dangling["cell"].notna(), dangling["cell"])
         ours = dangling[dangling["cell"].notna()]
         theirs = dangling.nsmallest(len(ours), "distance")
