@@ -44,7 +44,7 @@ def test_copies_are_equal(sdata):
 def test_the_whole_object_is_transformed(sdata):
     moved = sdata.transform_to_coordinate_system("region")
     for key, column in LAZY_POINTS.items():
-        before, after = sdata[key].compute(), moved[key].compute()
+        before, after = sdata[key].compute(), moved[key].compute().sort_index()
         np.testing.assert_allclose(after[["x", "y"]], 2 * before[["x", "y"]], rtol=1e-6)
         assert after[column].astype(str).tolist() == before[column].astype(str).tolist()
     assert moved["cell_types"].shape == tuple(2 * np.array(sdata["cell_types"].shape))
@@ -57,9 +57,11 @@ def test_points_are_queried_and_aggregated(sdata, key):
     assert len(in_box) == (rows["x"].between(20, 90) & rows["y"].between(30, 80)).sum()
     in_triangle = sd.polygon_query(sdata[key], triangle, "region")
     assert len(in_triangle) == shapely.contains_xy(triangle, 2 * rows["x"], 2 * rows["y"]).sum()
-    tally = sdata.aggregate(values=key, by="sparcle_cells", value_key="gene", target_coordinate_system="region")
-    inside = shapely.contains_xy(sdata["sparcle_cells"].union_all(), rows["x"], rows["y"])
-    assert tally["table"].X.sum() == pytest.approx(inside.sum(), abs=2)
+    inside = shapely.contains_xy(sdata["sparcle_cells"].union_all(), rows["x"], rows["y"]).sum()
+    options = {"by": "sparcle_cells", "value_key": "gene", "target_coordinate_system": "region"}
+    theirs, ours = (sdata.aggregate(values=one, **options)["table"].X.sum() for one in ("transcripts", key))
+    print(theirs, ours, inside)
+    assert ours == pytest.approx(inside, abs=2)
 
 
 def test_images_are_aggregated_by_a_map(sdata):
