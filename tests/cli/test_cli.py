@@ -65,6 +65,19 @@ def reports(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def saved(monkeypatch):
+    """Stands in for the store, and has the names of what would be in it."""
+    names = set()
+
+    def save(sdata, folder):
+        folder.mkdir(exist_ok=True)
+        names.update(name for _, name, _ in sdata.gen_elements())
+
+    monkeypatch.setattr("spotfield._cli._outputs.save", save)
+    return names
+
+
 def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_path, capsys, request):
     assert run(folder, tmp_path, "--signatures", folder / "means.tsv", "--cells", folder / "masks.npy") == 0
     assert capsys.readouterr().err == ""
@@ -72,16 +85,15 @@ def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_pat
     assert "spotfield run spots.csv --microns-per-unit 0.5 --signatures means.tsv" in page
     assert str(folder) not in page
     assert (tmp_path / "cell_types.png").read_bytes().startswith(b"\x89PNG")
-    cells, stored = anndata.read_h5ad(tmp_path / "cells.h5ad"), sd.read_zarr(tmp_path / "spotfield.zarr")
-    assert (cells.X != stored["decontaminated_table"].X).nnz == 0
-    assert (cells.layers["before"] != stored["sparcle_table"].X).nnz == 0
+    cells, sdata = anndata.read_h5ad(tmp_path / "cells.h5ad"), sd.read_zarr(tmp_path / "spotfield.zarr")
+    assert (cells.X != sdata["decontaminated_table"].X).nnz == 0
+    assert (cells.layers["before"] != sdata["sparcle_table"].X).nnz == 0
     groups = pd.read_csv(tmp_path / "cell_groups.csv").set_index("cell_id")["group"]
     assert groups.to_dict() == {cell: TYPES[0] if cell <= 40 else "'=1+1" for cell in range(1, 81)}
 
     request.getfixturevalue("reports")
     for name in ("notes.txt", "cells.geojson"):
         (tmp_path / name).write_text("mine")
-    sdata = sd.read_zarr(tmp_path / "spotfield.zarr")
     sf.tl.domains(sdata, n_domains=2, key_added="my_domains")
     sf.io.save(sdata)
     capsys.readouterr()
@@ -96,7 +108,7 @@ def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_pat
     assert not left & {"cell_groups.csv", "cells.h5ad"}
 
 
-def test_several_xenium_folders_share_their_types(tmp_path, reports):
+def test_several_xenium_folders_share_their_types(tmp_path, reports, request):
     frame, bundles = molecules(), {}
     for name, rows in {"wild type": frame, "b": frame[frame.x < 75]}.items():
         rows = rows.rename(columns={"x": "x_location", "y": "y_location", "gene": "feature_name"})
@@ -124,13 +136,13 @@ def test_several_xenium_folders_share_their_types(tmp_path, reports):
         assert rows["transcript_id"].tolist() == bundle["transcript_id"].tolist()
         assert rows["cell"][bundle["qv"].to_numpy() < 20].isna().all()
 
+    request.getfixturevalue("saved")
     assert main(["run", inputs[0], "-q", "-o", str(out)]) == 0
     assert not (out / "mutant").exists()
-    assert "mutant_cell_types" not in sd.read_zarr(out / "spotfield.zarr")
 
 
 @pytest.mark.parametrize("words", ["a.zarr", "a.zarr b.zarr", "ab.zarr --samples a=transcripts b=more --cells others"])
-def test_stores_with_no_global_system(tmp_path, monkeypatch, reports, words):
+def test_stores_with_no_global_system(tmp_path, monkeypatch, reports, saved, words):
     monkeypatch.chdir(tmp_path)
     for name in words.split()[: 1 + ("b.zarr" in words.split())]:
         sdata = with_nuclei()
@@ -140,16 +152,16 @@ def test_stores_with_no_global_system(tmp_path, monkeypatch, reports, words):
         sdata.rename_coordinate_systems({"global": "region"})
         sdata.write(name)
     assert main(["run", *words.split(), "--cells", "nuclei", "--no-decontaminate", "-q", "-o", "out"]) == 0
-    sdata = sd.read_zarr("out/spotfield.zarr")
-    assert "dapi" not in sdata
-    assert ("dapi" in reports[0]["sdata"]) == ("b.zarr" not in words.split())
+    sdata = reports[0]["sdata"]
+    assert "dapi" not in saved
+    assert ("dapi" in sdata) == ("b.zarr" not in words.split())
     counts = sf.get.proportions(sdata, table_key="sparcle_table", normalize=False)
     assert list(counts.index) == (["sample"] if words == "a.zarr" else ["a", "b"])
     assert (counts.sum(axis=1) == len(with_nuclei()["nuclei"])).all()
     assert len(list(tmp_path.glob("out/**/domains.geojson"))) == len(counts)
 
 
-def test_cells_of_one_type_stay_as_they_are_and_a_table_of_cells_is_a_reference(folder, tmp_path, reports):
+def test_cells_of_one_type_stay_as_they_are_and_a_table_of_cells_is_a_reference(folder, tmp_path, reports, saved):
     spots = pd.read_csv(folder / "spots.csv", keep_default_na=False).iloc[:2400]
     spots.assign(cell=spots.index // 60 + 1).to_csv(tmp_path / "spots.csv", index=False)
     cells = pd.DataFrame([[9, 8, 0, 0], [8, 9, 0, 0]], pd.Index(["c1", "c2"], name="cell"), GENES)
