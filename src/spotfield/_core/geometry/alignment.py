@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, signal
+from scipy import ndimage
 from scipy.spatial import KDTree
 
 # Chance reaches about 3 at one placement, and about 6 at the best of the millions that are searched. The few that
@@ -68,9 +68,8 @@ def _counts(places: np.ndarray, weights: np.ndarray | None, box: np.ndarray, pix
     shape = (np.ptp(box, axis=0) / pixel).astype(int) + 1
     inside = within(places, box)
     index = np.ravel_multi_index(tuple(((places[inside] - box[0]) / pixel).astype(int).T), shape)
-    return (
-        np.bincount(index, None if weights is None else weights[inside], shape.prod()).reshape(shape).astype(np.float32)
-    )
+    counts = np.bincount(index, None if weights is None else weights[inside], shape.prod())
+    return counts.reshape(shape).astype(np.float32)
 
 
 def within(places: np.ndarray, box: np.ndarray) -> np.ndarray:
@@ -108,10 +107,8 @@ class Alignment:
             return None
         best, needed = None, max(_CLEAR, 2 * self._score, np.sqrt(self._n_pixels) * _LEAST_SHARE)
         for scale, turn in self._candidates():
-            if (
-                _RADII[0] <= scale * self._radius <= _RADII[1]
-                and (move := self._best_shift(scale, turn)).score > needed
-            ):
+            is_cell_sized = _RADII[0] <= scale * self._radius <= _RADII[1]
+            if is_cell_sized and (move := self._best_shift(scale, turn)).score > needed:
                 # A later, less plain move must be plainly better.
                 best, needed = move, 1.2 * move.score
         if best is None:
@@ -183,11 +180,13 @@ class Alignment:
         return float(_SCALES[np.abs(_score(values.sum(axis=1), (values**2).sum(axis=1) / apart)).argmax()])
 
     def _best_shift(self, scale: float, turn: np.ndarray) -> Move:
+        from scipy.signal import fftconvolve
+
         box = np.sort(scale * self._cells_box @ turn.T, axis=0)
         molecules = self._texture(_pixel_for(scale * self._radius, self._box, box))
         places = scale * _thinned(self._centres, _DRAWN_CELLS) @ turn.T
         cells = _Texture.of(places, _thinned(self._radii, _DRAWN_CELLS), box, molecules.pixel)
-        products, squares = (signal.fftconvolve(molecules.values**n, cells.values[::-1, ::-1] ** n) for n in (1, 2))
+        products, squares = (fftconvolve(molecules.values**n, cells.values[::-1, ::-1] ** n) for n in (1, 2))
         scores = np.abs(_score(products, squares))
         shifts = [
             (np.arange(n) - n_cells + 1) * cells.pixel + offset
