@@ -25,7 +25,7 @@ def contamination(sdata: SpatialData, *, table_key: str = "decontaminated_table"
         The share of the target's molecules that the model puts down to the source.
     ``after``
         The part of that which is left. It is judged on the counts alone, by how much the source's genes still rise
-        with its share of a cell's ten nearest neighbours.
+        with its share of a cell's ten nearest neighbours, and is 0 where they no longer rise.
 
     Examples
     --------

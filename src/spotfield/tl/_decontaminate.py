@@ -1,7 +1,6 @@
 """Taking the neighbours' molecules out of segmented cells."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,12 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import SEGMENTED, Ledger, Totals
 from spotfield._core.cells.cleaning.audit import audit
+from spotfield._core.cells.cleaning.cell_sample import sample_cells
 from spotfield._core.cells.cleaning.census import take_census
 from spotfield._core.cells.cleaning.exposure import HALO
-from spotfield._core.cells.cleaning.lineages import CellSample
-from spotfield._core.cells.cleaning.slide import Model, clean, enter_own_chances, fit_model
+from spotfield._core.cells.cleaning.model import Cells, Model, fit_models
+from spotfield._core.cells.cleaning.slide import clean, enter_own_chances
+from spotfield._core.runtime.arrays import positions_in, row_blocks
 from spotfield._core.runtime.checks import as_seed, listed
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import unspool
@@ -24,10 +25,11 @@ from spotfield._core.signatures.counting import depths
 from spotfield._core.vectors.markers import marker_texts
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.extended import extended, with_columns
-from spotfield._elements.segmentation.counted import Counted, counts_record, read_counted
+from spotfield._elements.segmentation.choice import Keys
+from spotfield._elements.segmentation.counted import Counted, TablePart, counts_record, read_counted
+from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.lookup import OUR_COLUMNS
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import store
 from spotfield._settings import logger
@@ -40,10 +42,10 @@ _NAMES_SHOWN = 3
 def decontaminate(
     sdata: SpatialData,
     *,
-    table_key: str | None = None,
+    table_key: str | Sequence[str] | None = None,
     groupby: str | None = None,
     transcripts: bool = False,
-    key_added: str = "decontaminated",
+    key_added: str | Sequence[str] = "decontaminated",
     rng: int | np.random.Generator | None = 0,
 ) -> None:
     """Remove from each cell the molecules that leaked in from neighbours of other lineages.
@@ -57,14 +59,15 @@ def decontaminate(
         The object, which is changed in place.
     table_key
         A table from :func:`sparcle` or :func:`~spotfield.pp.count_transcripts`; by default the former, if there is
-        one. Its molecules are counted again, so it may have been normalised or filtered.
+        one. Its molecules are counted again, so it may have been normalised or filtered. A list is several
+        samples, which share one model, as they should if they are to be compared.
     groupby
         An ``obs`` column of that table with cell types, such as ``"cell_type"`` from :func:`label_cells`. They are
         trusted: a cell with the wrong type loses its own markers. By default the cells are clustered.
     transcripts
         Also add a copy of the points with each transcript's probability of being its cell's own.
     key_added
-        Stem of the names of the outputs.
+        Stem of the names of the outputs; for several samples, one for each.
     rng
         Seed or generator.
 
@@ -85,96 +88,109 @@ def decontaminate(
     >>> sf.tl.decontaminate(sdata)
     >>> sf.metrics.contamination(sdata).head()
     """
-    seed, source = as_seed(rng), counts_record(sdata, table_key)
-    given = None if groupby is None else _groups(source, groupby)
-    points_key = f"{key_added}_transcripts"
-    claim(sdata, [f"{key_added}_table", *[points_key] * bool(transcripts)], _STEP, source.points)
+    seed = as_seed(rng)
+    sources, keys = _sources_and_keys(sdata, table_key, key_added)
+    given = None if groupby is None else _groups(sources, groupby)
+    for source, key in zip(sources, keys, strict=True):
+        claim(sdata, [f"{key}_table", *[f"{key}_transcripts"] * bool(transcripts)], _STEP, source.points)
 
-    counted = read_counted(sdata, source)
-    counts, census = take_census(counted.views(0), (len(counted.names), len(counted.tiles.genes)))
-    rows, columns = _positions(source, counted, counts)
-    groups = None
-    if given is not None:
-        groups = np.full(len(counted.names), -1)
-        groups[rows] = given.codes
-    blocks, sample = counted.views(HALO), CellSample(census, seed)
-    if (model := fit_model(blocks, counts, census, sample, groups, seed)) is None:
+    read = [read_counted(sdata, source) for source in sources]
+    genes = list(dict.fromkeys(gene for counted in read for gene in counted.tiles.genes))
+    slides = [_cells(counted, genes, seed, 1 / len(read)) for counted in read]
+    parts = [TablePart.of(*three) for three in zip(sources, read, (one.counts for one in slides), strict=True)]
+    groups = None if given is None else _by_cell(given.codes, parts, slides)
+    if not (models := fit_models(slides, groups, seed)):
         raise ValueError(
-            f"{source.table_key!r} has no two {'types' if groupby is None else f'groups in {groupby!r}'} that can be "
-            "told apart by their molecules, so a leak cannot be told from a cell's own, and nothing was changed. Use "
-            "the counts as they are, or a larger region."
+            f"{listed([source.table_key for source in sources])} has no two {'groups' if groupby else 'types'} that "
+            "can be told apart by their molecules, so a leak cannot be told from a cell's own, and nothing was "
+            "changed. Use the counts as they are, or a larger region."
         )
-    after, by_source = clean(blocks, counts, model)
-    elements = {points_key: _weighed_points(counted, blocks, model)} if transcripts else {}
-    names = _lineage_names(model, counted.tiles.genes, given, model.lineages[rows])
-    del counted, blocks
-    release_freed()
+    lineages = np.concatenate([model.lineages[part.rows] for model, part in zip(models, parts, strict=True)])
+    names = _lineage_names(marker_texts(models[0].leaks.profiles, read[0].tiles.genes), given, lineages)
+    params = {"groupby": groupby, "transcripts": bool(transcripts), "rng": seed}
+    inputs, contents = {source.key: source.latest for source in sources}, {"groups": fingerprint_of(given)}
 
-    params = {"table_key": source.table_key, "groupby": groupby, "transcripts": bool(transcripts), "rng": seed}
-    record = Record(_STEP, params, source.points, {source.key: source.latest}, dict(source.sources))
-    record.contents["groups"] = fingerprint_of(given)
-    shares, left = audit(counts, after, by_source, model, sample)
-    record.model = {"lineages": np.array(names), "before": shares, "after": left}
-    table = _like(source.table, _part(after, rows, columns))
-    table.layers["before"] = _part(counts, rows, columns)
-    removed = 1 - depths(after) / np.maximum(depths(counts), 1e-9)
-    removed[census.sizes == 0] = 0
-    main = np.where(removed > 0, np.asarray(by_source.argmax(axis=1)).ravel(), -1)
-    own = np.where(census.sizes > 0, model.lineages, -1)
-    table.obs["contamination"] = removed[rows].astype(np.float32)
-    table.obs["contamination_source"] = pd.Categorical.from_codes(main[rows], names).remove_unused_categories()
-    table.obs["contamination_target"] = pd.Categorical.from_codes(own[rows], names).remove_unused_categories()
-    store(sdata, key_added, record, table, elements, content=table.obs["contamination"].to_numpy())
-    logger.info(f"{_STEP}: removed {1 - after.sum() / counts.sum():.0%} of the molecules, among {len(names)} lineages")
+    with transaction(sdata):
+        for source, key, part, model in zip(sources, keys, parts, models, strict=True):
+            counted, cells = read.pop(0), slides.pop(0)
+            after, by_source = clean(cells.blocks, cells.counts, model)
+            elements = {f"{key}_transcripts": _weighed_points(counted, cells.blocks, model)} if transcripts else {}
+            before, sample = cells.counts, cells.sample
+            del counted, cells  # the sorted molecules
+            release_freed()
+            record = Record(_STEP, {"table_key": source.table_key, **params}, source.points, inputs, source.sources)
+            shares, left = audit(before, after, by_source, model, sample)
+            record.contents, record.model = contents, {"lineages": np.array(names), "before": shares, "after": left}
+            table = _clean_table(part, before, after, by_source, model.lineages, names)
+            store(sdata, key, record, table, elements, content=table.obs["contamination"].to_numpy())
+            logger.info(f"{_STEP}: removed {1 - after.sum() / before.sum():.0%}, among {len(names)} lineages")
 
 
-def _groups(source: Record, groupby: str) -> pd.Categorical:
-    obs = source.table.obs
-    if groupby not in obs:
-        raise ValueError(f"`groupby`: {source.table_key!r} has no {groupby!r}. It has {listed(list(obs), 30)}.")
-    groups = pd.Categorical(obs[groupby]).remove_unused_categories()
-    if not 1 < len(groups.categories) <= min(_MOST_GROUPS, len(obs) / 2):
+def _sources_and_keys(sdata: SpatialData, table_key: Keys, key_added: str | Sequence[str]) -> tuple[list, list[str]]:
+    tables = [table_key] if table_key is None or isinstance(table_key, str) else list(table_key)
+    keys = [key_added] if isinstance(key_added, str) else list(key_added)
+    if not len(tables) == len(set(tables)) == len(keys) == len(set(keys)) > 0:
+        raise ValueError("Name each table once in `table_key`, and give each a name of its own in `key_added`.")
+    return [counts_record(sdata, name) for name in tables], keys
+
+
+def _groups(sources: list[Record], groupby: str) -> pd.Categorical:
+    """For the rows of all tables."""
+    for source in sources:
+        if groupby not in (obs := source.table.obs):
+            raise ValueError(f"`groupby`: {source.table_key!r} has no {groupby!r}. It has {listed(list(obs), 30)}.")
+    groups = pd.Categorical(pd.concat([source.table.obs[groupby].astype("string") for source in sources]))
+    if not 1 < len(groups.categories) <= min(_MOST_GROUPS, len(groups) / 2):
         raise ValueError(
-            f"{groupby!r} has {len(groups.categories):,} values for {len(obs):,} cells, so it holds no types to tell "
-            "apart. Name a column of cell types, or leave `groupby` out."
+            f"{groupby!r} has {len(groups.categories):,} values for {len(groups):,} cells, so it holds no types to "
+            "tell apart. Name a column of cell types, or leave `groupby` out."
         )
     return groups
 
 
-def _positions(source: Record, counted: Counted, counts: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
-    """Where the table's cells and genes are in `counts`, which must be what it was made from."""
-    table = source.table
-    rows = counted.names.get_indexer(table.obs.get("cell_id", table.obs_names).astype(str))
-    columns = pd.Index(counted.tiles.genes).get_indexer(table.var_names)
-    fits = (rows >= 0).all() and (columns >= 0).all()
-    if fits and table.X is not None and table.X.dtype.kind in "iu":
-        fits = np.array_equal(depths(table.X), depths(_part(counts, rows, columns)))
-    if not fits:
-        raise ValueError(
-            f"{source.table_key!r} has cells, genes or counts that its molecules do not, as after a crop or a change "
-            f"of names. Run `{source.step}` again."
-        )
-    return rows, columns
+def _cells(counted: Counted, genes: list[str], seed: int, share: float) -> Cells:
+    counts, census = take_census(counted.views(0), (len(counted.names), len(counted.tiles.genes)))
+    sample = sample_cells(census, seed, share)
+    return Cells(counted.views(HALO), counts, census, sample, positions_in(genes, counted.tiles.genes))
 
 
-def _part(counts: sparse.csr_matrix, rows: np.ndarray, columns: np.ndarray) -> sparse.csr_matrix:
-    """Not a copy, if it is the whole."""
-    if not np.array_equal(rows, np.arange(counts.shape[0])):
-        counts = counts[rows]
-    return counts if np.array_equal(columns, np.arange(counts.shape[1])) else counts[:, columns]
+def _by_cell(codes: np.ndarray, parts: list[TablePart], slides: list[Cells]) -> np.ndarray:
+    """From the rows of all tables to all cells, with -1 for those that are in none."""
+    starts = np.cumsum([0, *(one.counts.shape[0] for one in slides)])
+    groups = np.full(starts[-1], -1)
+    groups[np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)])] = codes
+    return groups
 
 
-def _like(table: AnnData, counts: sparse.csr_matrix) -> AnnData:
-    """With the table's labels, places and link to its cells, but nothing that was computed from its matrix."""
-    uns = {name: one for name, one in table.uns.items() if name.endswith("_colors")}
-    uns |= {name: table.uns[name] for name in ("spatialdata_attrs", OUR_COLUMNS) if name in table.uns}
-    obsm = {"spatial": np.array(table.obsm["spatial"])} if "spatial" in table.obsm else {}
-    return AnnData(counts, obs=table.obs.copy(), var=table.var[[]].copy(), uns=deepcopy(uns), obsm=obsm)
+def _clean_table(
+    part: TablePart,
+    before: sparse.csr_matrix,
+    after: sparse.csr_matrix,
+    by_source: sparse.csr_matrix,
+    lineages: np.ndarray,
+    names: list[str],
+) -> AnnData:
+    table, sizes = part.table_of(after), depths(before)
+    table.layers["before"] = part.taken(before)
+    removed = (sizes - depths(after)) / np.maximum(sizes, 1e-9)
+    table.obs["contamination"] = removed[part.rows].astype(np.float32)
+    sides = {
+        "source": np.where(removed > 0, _largest_columns(by_source), -1),
+        "target": np.where(sizes > 0, lineages, -1),
+    }
+    for side, codes in sides.items():
+        named = pd.Categorical.from_codes(codes[part.rows], names)
+        table.obs[f"contamination_{side}"] = named.remove_unused_categories()
+    return table
 
 
-def _lineage_names(model: Model, genes: Sequence[str], given: pd.Categorical | None, lineages: np.ndarray) -> list[str]:
-    """After the user's groups that they hold, or else their markers. `lineages` is by row of `given`."""
-    names = marker_texts(model.leaks.profiles, genes)
+def _largest_columns(matrix: sparse.csr_matrix) -> np.ndarray:
+    """SciPy's own loops over the rows in Python."""
+    return np.concatenate([matrix[rows].toarray().argmax(axis=1) for rows in row_blocks(*matrix.shape)])
+
+
+def _lineage_names(names: list[str], given: pd.Categorical | None, lineages: np.ndarray) -> list[str]:
+    """Distinct, and after the user's groups if they hold any. `lineages` is by row of `given`."""
     if given is not None:
         sizes = pd.crosstab(lineages, given).rename(columns=str)
         for lineage, groups in sizes.where(sizes == sizes.max()).iterrows():
@@ -184,7 +200,7 @@ def _lineage_names(model: Model, genes: Sequence[str], given: pd.Categorical | N
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
-def _weighed_points(counted: Counted, blocks: list, model: Model) -> Any:
+def _weighed_points(counted: Counted, blocks: Sequence, model: Model) -> Any:
     ledger, shared, tiles = Ledger(counted.tiles), share(model), counted.tiles
     entries = [task(enter_own_chances, view, shared, ledger=ledger) for view in blocks]
     totals = Totals(ledger, entries, (len(counted.names), len(tiles.genes)), "Weighing molecules")

@@ -153,6 +153,24 @@ def test_groups_name_the_lineages_and_relatives_are_left_alone(tissue):
     assert error_ratio(molecules, table) < 0.5
 
 
+def test_samples_share_their_lineages_though_one_lacks_a_type_and_its_genes(tissue):
+    molecules, types = tissue
+    left, right = molecules[molecules["cell_id"] <= 450], molecules[molecules["cell_id"] > 450]
+    right = right[(types[right["cell_id"]].to_numpy() != 0) & (types[right["true_cell"]].to_numpy() != 0)]
+    sdata = as_sdata(left)
+    sdata["other"] = as_sdata(right)["transcripts"]
+    for points in ("transcripts", "other"):
+        sf.pp.count_transcripts(sdata, points_key=points, cell_column="cell_id", key_added=f"{points}_counts")
+    tables = ["other_counts_table", "transcripts_counts_table"]
+    with pytest.raises(ValueError, match="a name of its own"):
+        sf.tl.decontaminate(sdata, table_key=tables)
+    sf.tl.decontaminate(sdata, table_key=tables, key_added=["right", "left"])
+    assert sdata["right_table"].n_vars < sdata["left_table"].n_vars
+    assert max(error_ratio(left, sdata["left_table"]), error_ratio(right, sdata["right_table"])) < 0.55
+    found = pd.concat([sdata[name].obs["contamination_target"].astype(str) for name in ("left_table", "right_table")])
+    assert adjusted_rand_score(types[found.index.astype(int)], found) > 0.95
+
+
 def test_the_order_and_the_blocks_do_not_matter(tissue, result, monkeypatch):
     expected = result["decontaminated_table"]
     sdata = counted(tissue[0].sample(frac=1, random_state=0), npartitions=3)

@@ -1,6 +1,7 @@
 """The molecules behind a table of counts, each with its cell."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from anndata import AnnData
 from dask.delayed import Delayed
+from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import carried_views, views
@@ -16,12 +19,13 @@ from spotfield._core.molecules.shards import Columns
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
+from spotfield._core.signatures.counting import depths
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 from spotfield._elements.store.freshness import check_fresh, check_same_inputs
 from spotfield._elements.store.keys import resolve
-from spotfield._elements.store.lookup import results
+from spotfield._elements.store.lookup import OUR_COLUMNS, results
 from spotfield._elements.store.record import Record
 
 _STEPS = "tl.sparcle", "pp.count_transcripts"
@@ -89,3 +93,42 @@ def _carried(batch: Batch, names: pa.Array, *, z: list[str]) -> Columns:
     cells = pc.index_in(pa.array(batch.frame["sparcle_cell"]).cast(pa.string()), names).fill_null(-1)
     depth = {"depth": batch.frame[z[0]].to_numpy(np.float32, na_value=np.nan)} if z else {}
     return {"cell": np.asarray(cells, np.int32), **depth}
+
+
+@dataclass
+class TablePart:
+    """Where a table's cells and genes are among all that were counted. The user may have filtered it."""
+
+    table: AnnData
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @classmethod
+    def of(cls, record: Record, counted: Counted, counts: sparse.csr_matrix) -> "TablePart":
+        """`counts` are those of the molecules, which the table must have been made from."""
+        table = record.table
+        rows = counted.names.get_indexer(table.obs.get("cell_id", table.obs_names).astype(str))
+        part = cls(table, rows, pd.Index(counted.tiles.genes).get_indexer(table.var_names))
+        fits = (part.rows >= 0).all() and (part.columns >= 0).all() and counts.nnz
+        if fits and table.X is not None and table.X.dtype.kind in "iu":
+            fits = np.array_equal(depths(table.X), depths(part.taken(counts)))
+        if not fits:
+            raise ValueError(
+                f"{record.table_key!r} has cells, genes or counts that its molecules do not, as after a crop or a "
+                f"change of names. Run `{record.step}` again."
+            )
+        return part
+
+    def taken(self, counts: sparse.csr_matrix) -> sparse.csr_matrix:
+        """Not a copy, if it is the whole."""
+        if not np.array_equal(self.rows, np.arange(counts.shape[0])):
+            counts = counts[self.rows]
+        return counts if np.array_equal(self.columns, np.arange(counts.shape[1])) else counts[:, self.columns]
+
+    def table_of(self, counts: sparse.csr_matrix) -> AnnData:
+        """With the table's labels, places and link to its cells, but nothing that was computed from its matrix."""
+        table = self.table
+        uns = {name: one for name, one in table.uns.items() if name.endswith("_colors")}
+        uns |= {name: table.uns[name] for name in ("spatialdata_attrs", OUR_COLUMNS) if name in table.uns}
+        obsm = {"spatial": np.array(table.obsm["spatial"])} if "spatial" in table.obsm else {}
+        return AnnData(self.taken(counts), obs=table.obs.copy(), var=table.var[[]].copy(), uns=deepcopy(uns), obsm=obsm)

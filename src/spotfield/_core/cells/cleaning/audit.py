@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.cleaning.lineages import CellSample
-from spotfield._core.cells.cleaning.slide import Model
+from spotfield._core.cells.cleaning.cell_sample import CellSample
+from spotfield._core.cells.cleaning.model import Model
 from spotfield._core.signatures.counting import depths
 from spotfield._core.vectors.groups import label_sums
 
@@ -21,8 +21,9 @@ def audit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Targets by sources: the share of molecules that the model finds foreign, and the part that the counts retain."""
     lineages, sizes, profiles = model.lineages, model.census.sizes, model.leaks.profiles
-    shares = label_sums(by_source, lineages) / np.maximum(np.bincount(lineages, sizes), 1e-9)[:, None]
-    exposure = sample.exposure(lineages)
+    n = len(profiles)
+    shares = label_sums(by_source, lineages, n) / np.maximum(np.bincount(lineages, sizes, n), 1e-9)[:, None]
+    exposure = sample.exposure(lineages, n)
     left = np.zeros_like(shares)
     for target in np.unique(lineages[sample.rows]):
         members = lineages[sample.rows] == target

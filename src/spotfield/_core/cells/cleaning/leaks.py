@@ -44,6 +44,11 @@ class Leaks(NamedTuple):
     by_height: np.ndarray
     shares: np.ndarray  #: targets by sources: of the sampled molecules, those that leaked in
 
+    def of(self, genes: np.ndarray) -> "Leaks":
+        """For a slide that has these genes."""
+        by_gene = "profiles", "leaking", "arriving", "removable"
+        return self._replace(**{name: getattr(self, name).take(genes, axis=-1) for name in by_gene})
+
 
 @kernel(fastmath=True, inline="always")
 def height_bin(height: float) -> int:

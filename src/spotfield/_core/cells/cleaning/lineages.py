@@ -3,19 +3,15 @@
 import numpy as np
 from scipy import sparse
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial import cKDTree
 
-from spotfield._core.cells.cleaning.census import Census
+from spotfield._core.cells.cleaning.cell_sample import CellSample
 from spotfield._core.runtime.arrays import frequencies, row_blocks
 from spotfield._core.runtime.cores import on_cores
-from spotfield._core.runtime.draws import lottery
 from spotfield._core.signatures.admixture import anchored_shares
 from spotfield._core.signatures.candidates import directions
 from spotfield._core.signatures.counting import one_hot
 from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 
-_MOST_CELLS = 20_000  # a type of 1 cell in 500 then has 40
-_NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _CELLS_A_CLUSTER, _MOST_CLUSTERS = 25, 30
 _ROUNDS = 8
 _MOST_PAIRS = 60
@@ -32,27 +28,6 @@ _NATS_A_CELL = 4.0
 _NATS_A_MOLECULE = 0.03
 # A group is double-positive if this share of its molecules lie beyond so many times what can be explained.
 _DOUBLE_SHARE, _FAR_MORE = 0.08, 3.0
-
-
-class CellSample:
-    """A bounded draw of the cells that have molecules, with their neighbours. It ignores the cells' order."""
-
-    def __init__(self, census: Census, seed: int) -> None:
-        filled = np.flatnonzero(census.sizes > 0)
-        draws = lottery((census.centres[filled] * 16).astype(np.int64), seed)
-        self.rows = filled[np.argsort(draws, kind="stable")[:_MOST_CELLS]]
-        ranks = np.arange(1, min(_NEIGHBORS + 1, len(filled)) + 1)
-        tree = cKDTree(census.centres[filled], balanced_tree=False)
-        nearest = filled[tree.query(census.centres[self.rows], ranks)[1][:, 1:]]
-        starts = np.arange(len(self.rows) + 1) * nearest.shape[1]
-        entries = np.ones(nearest.size, np.float32), nearest.ravel(), starts
-        #: Sampled cells by all cells: 1 for a neighbour.
-        self.around = sparse.csr_matrix(entries, (len(self.rows), len(census.sizes)))
-        self._sizes = census.sizes
-
-    def exposure(self, lineages: np.ndarray) -> np.ndarray:
-        """Sampled cells by lineages: the shares of their neighbours' molecules."""
-        return frequencies((self.around @ (sparse.diags(self._sizes) @ one_hot(lineages))).toarray())
 
 
 def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.ndarray) -> np.ndarray:
@@ -164,7 +139,7 @@ def find_lineages(
 def _retyped(counts: sparse.csr_matrix, sample: CellSample, lineages: np.ndarray) -> np.ndarray:
     """Lineages chosen anew, with a profile for each among each main neighbour. Clusters cut across lineages."""
     own, n = lineages[sample.rows], lineages.max() + 1
-    pairs = own * n + sample.exposure(lineages).argmax(axis=1)
+    pairs = own * n + sample.exposure(lineages, n).argmax(axis=1)
     sizes = np.bincount(pairs)
     common = (sizes >= _CELLS_A_CLUSTER) & (sizes >= np.sort(sizes)[-_MOST_PAIRS:][0])
     pairs, labels = np.unique(np.where(common[pairs], pairs, own * n + own), return_inverse=True)

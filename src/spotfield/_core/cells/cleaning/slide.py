@@ -1,79 +1,20 @@
-"""Cleaning the cells of a whole slide."""
+"""Cleaning the cells of a whole slide, block by block."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
 from spotfield._core.cells.blocks import OUTCOME_BYTES, Ledger, View
-from spotfield._core.cells.cleaning.census import Census
-from spotfield._core.cells.cleaning.exposure import Exposed, expose, joined
-from spotfield._core.cells.cleaning.leaks import Leaks, fit_leaks
-from spotfield._core.cells.cleaning.lineages import CellSample, find_lineages
+from spotfield._core.cells.cleaning.exposure import Exposed, expose
+from spotfield._core.cells.cleaning.model import Model
 from spotfield._core.cells.cleaning.weighing import weigh
 from spotfield._core.cells.counts import Tally, assemble
-from spotfield._core.runtime.draws import lottery
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, share, task
-from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.counting import count_matrix, without_gaps
-from spotfield._core.vectors.groups import label_sums
-
-_FITTED_MOLECULES = 250_000
-_FALSE_DOUBLE = 0.06  # of its molecules, that one source leaks into a lineage beyond what it does into the parent
-
-
-class Model(NamedTuple):
-    """What all blocks share."""
-
-    census: Census
-    lineages: np.ndarray  #: by cell
-    leaks: Leaks
-
-
-def _sampled(view: View, known: tuple[Census, np.ndarray, np.ndarray]) -> Exposed:
-    census, lineages, wanted = known
-    cells = view.cell[wanted[view.cell]]
-    here = np.zeros(len(wanted), bool)
-    here[cells] = view.holds(census.centres[cells])
-    return expose(view, census, lineages, here)[0]
-
-
-def _fitted(
-    blocks: Sequence[Delayed], counts: sparse.csr_matrix, census: Census, lineages: np.ndarray, seed: int
-) -> Leaks:
-    # Each lineage is sampled by the root of its molecules, so that a rare one has enough.
-    roots = np.sqrt(np.bincount(lineages, census.sizes)) + 1e-9
-    chances = _FITTED_MOLECULES / roots.sum() / roots
-    wanted = lottery((census.centres * 16).astype(np.int64), seed + 1) < chances[lineages]
-    known = share((census, lineages, wanted))
-    parts = run([task(_sampled, view, known) for view in blocks], "Measuring leaks")
-    return fit_leaks(joined(list(parts)), label_sums(counts, lineages))
-
-
-def fit_model(
-    blocks: Sequence[Delayed],
-    counts: sparse.csr_matrix,
-    census: Census,
-    sample: CellSample,
-    groups: np.ndarray | None,
-    seed: int,
-) -> Model | None:
-    """None if no two lineages can be told apart. The user's `groups` are by cell, with -1 where unknown."""
-    with serial_blas():
-        lineages, parents = find_lineages(counts, sample, groups, seed)
-        while lineages.any():
-            leaks = _fitted(blocks, counts, census, lineages, seed)
-            # If a second programme lies towards the neighbours that have it, the fit takes it for the leak that it is.
-            gained = (leaks.shares - leaks.shares[parents]) * (np.arange(len(parents)) != parents[:, None])
-            is_leak = gained.max(axis=1) > _FALSE_DOUBLE
-            if not is_leak.any():
-                return Model(census, lineages, leaks)
-            numbers = without_gaps(np.where(is_leak, parents, np.arange(len(parents))))
-            lineages, parents = numbers[lineages], parents[~is_leak]
-    return None
+from spotfield._core.signatures.counting import count_matrix
 
 
 def _weighed(view: View, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:
