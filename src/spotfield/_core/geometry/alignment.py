@@ -139,7 +139,7 @@ class Alignment:
     def _as_they_lie(self) -> tuple[float, int]:
         """The score where the two meet, and the number of pixels that it rests on.
 
-        It has no sign, as some nuclei are nearly empty, and three sizes of pixel, as at one a cell's rim may cancel them.
+        It has no sign, as some nuclei are nearly empty. At any one size of pixel a cell's rim may cancel them.
         """
         if (self._shared[0] >= self._shared[1]).any():
             return 0.0, 0
