@@ -326,6 +326,20 @@ def test_one_rare_cell_of_300_types_shows_on_a_whole_slide_in_a_notebook(visit, 
         assert explorer.spot("type") == name
 
 
+def test_a_thinned_map_tells_a_place_at_which_the_store_has_that_label(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("spotfield._report.survey._MOST_LABELLED", 1_500)
+    sdata = with_map(np.random.default_rng(0).integers(1, 61, (90, 120), np.uint8))
+    explorer = Explorer(visit(written(sdata, tmp_path)), sdata["cell_types"])
+    assert "Thinned to pixels of 3 µm" in explorer.page.text_content("#notes")
+    for place in np.random.default_rng(0).uniform(20, 80, (5, 2)):
+        explorer.page.mouse.move(*explorer.on_screen(place))
+        np.testing.assert_allclose(explorer.place(), place, atol=3)
+        assert explorer.spot("type") == stored_name(sdata, explorer.place())
+    explorer.page.locator("#types li > button").last.click()
+    card, side = (explorer.page.locator(one).last.bounding_box() for one in ("#types .card", "#types"))
+    assert card["y"] + card["height"] <= side["y"] + side["height"] + 1
+
+
 def test_each_sample_has_its_own_map(visit, tmp_path):
     sdata = SpatialData(points={"a": points(molecules()), "b": points(molecules().eval("x = 500 - x"))})
     sf.tl.ssam(sdata, samples={"left": "a", "right": "b"}, n_types=3, **WINDOWS)

@@ -88,7 +88,10 @@ function showNotes() {
 
 function describe(place) {
   if (!place || !maps) return element("spot").replaceChildren("Click or tap a spot to name it.");
-  const {lng: x, lat: y} = place, {number, score} = valuesAt(maps.types, x, y), type = data.types[number - 1];
+  // On a thinned map, the place told is that of the pixel that was kept.
+  const {origin, size} = maps.types, kept = (value, axis) => origin[axis] + size * (Math.floor((value - origin[axis]) / size) + 0.5 / sample.step);
+  const [x, y] = sample.step > 1 ? [place.lng, place.lat].map(kept) : [place.lng, place.lat];
+  const {number, score} = valuesAt(maps.types, x, y), type = data.types[number - 1];
   const domain = data.domains[valuesAt(maps.domains, x, y).number - 1], {z} = sample.planes[element("plane").selectedIndex];
   const part = (name, text) => node("span", {className: `spot-${name}`}, text);
   const name = type && node("button", {className: "spot-type", title: "Light up this type", onclick: () => showOnly("types", number)}, type.title);
@@ -133,16 +136,20 @@ function find(words) {
   }
 }
 
+// Scrolls the list, and not the page, until an entry shows with its card.
+function reveal(item) {
+  showChoices();
+  const list = item.parentNode, least = item.offsetTop + item.offsetHeight - list.clientHeight;
+  list.scrollTop = Math.min(Math.max(list.scrollTop, least), item.offsetTop);
+}
+
 function showOnly(kind, number) {
   for (const one of Object.values(chosen)) one.clear();
   find("");
   showList(kind);
   toggle(kind, number);
   const button = element(kind).querySelector(`li > [data-number="${number}"]`);
-  if (button) {
-    showChoices();
-    element(kind).scrollTop = button.parentNode.offsetTop;
-  }
+  if (button) reveal(button.parentNode);
 }
 
 function showSample() {
@@ -173,7 +180,10 @@ for (const tab of all("[data-list]")) tab.onclick = () => {
   if (tab.dataset.list !== "genes") element("colors").value = tab.dataset.list;
   update();
 };
-for (const button of all("[data-kind]")) button.onclick = () => toggle(button.dataset.kind, Number(button.dataset.number));
+for (const button of all("[data-kind]")) button.onclick = () => {
+  toggle(button.dataset.kind, Number(button.dataset.number));
+  reveal(button.closest("li"));
+};
 for (const link of all("[data-show]")) link.onclick = () => {
   showOnly(link.dataset.show, Number(link.dataset.number));
   showWhole();
