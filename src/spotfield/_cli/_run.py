@@ -73,7 +73,7 @@ def _demo(args: Namespace) -> SpatialData:
     _outputs.check_files(args.out, [sample], True, [])
     sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=args.seed)
     sf.tl.ssam(sdata, rng=args.seed)
-    _make_cells(sdata, sample, decontaminate=True, rng=args.seed)
+    _make_cells(sdata, [sample], decontaminate=True, rng=args.seed)
     return sdata
 
 
@@ -105,9 +105,8 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
     several = {one.name: one.points_key for one in samples if one.name}
     points: dict[str, Any] = {"samples": several} if several else {"points_key": samples[0].points_key}
     sf.tl.ssam(sdata, **points, **types, **sizes, **scale, **shared)
-    for sample in samples if has_cells else ():
-        with naming(sample.name):
-            _make_cells(sdata, sample, decontaminate=not args.no_decontaminate, ndim=args.ndim or 2, **cells, **shared)
+    if has_cells:
+        _make_cells(sdata, samples, decontaminate=not args.no_decontaminate, ndim=args.ndim or 2, **cells, **shared)
     return sdata, samples
 
 
@@ -122,18 +121,19 @@ def _check_names_are_free(sdata: SpatialData, sample: Sample) -> None:
             raise ValueError(f"The store has an element {taken[0]!r} that spotfield did not make. Rename or remove it.")
 
 
-def _make_cells(sdata: SpatialData, sample: Sample, *, decontaminate: bool, **options: Any) -> None:
-    table_key, clean_key = sample.key("sparcle_table"), sample.key("decontaminated")
-    sf.tl.sparcle(
-        sdata, points_key=sample.points_key, cells_key=sample.cells_key, key_added=sample.key("sparcle"), **options
-    )
-    sf.tl.label_cells(sdata, table_key=table_key, labels_key=sample.key("cell_types"))
-    sdata.tables.pop(f"{clean_key}_table", None)  # An input store's would describe other cells.
+def _make_cells(sdata: SpatialData, samples: Sequence[Sample], *, decontaminate: bool, **options: Any) -> None:
+    for one in samples:
+        with naming(one.name):
+            keys = {"points_key": one.points_key, "cells_key": one.cells_key, "key_added": one.key("sparcle")}
+            sf.tl.sparcle(sdata, **(keys | options))
+            sf.tl.label_cells(sdata, table_key=one.key("sparcle_table"), labels_key=one.key("cell_types"))
+        sdata.tables.pop(one.key("decontaminated_table"), None)  # An input store's would describe other cells.
     if decontaminate:
+        tables, added = ([one.key(name) for one in samples] for name in ("sparcle_table", "decontaminated"))
         try:
-            sf.tl.decontaminate(sdata, table_key=table_key, key_added=clean_key, rng=options["rng"])
+            sf.tl.decontaminate(sdata, table_key=tables, key_added=added, rng=options["rng"])
         except ValueError as error:
-            logging.getLogger("spotfield").warning(f"The counts of {table_key!r} were not cleaned. {error}")
+            logging.getLogger("spotfield").warning(f"The cells' counts were not cleaned. {error}")
 
 
 def _command_line(args: Namespace, inputs: Sequence[Path]) -> str:

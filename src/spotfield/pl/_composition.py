@@ -41,8 +41,8 @@ def domain_composition(
 
 
 def stacked_bars(shares: pd.DataFrame, colors: dict[str, str], label: str, legend: bool, ax: Axes | None) -> Axes:
-    """A bar for each row, divided among the columns."""
-    shares = shares.loc[:, shares.any()]
+    """A bar for each row, divided among the columns. A domain that only other samples have gets none."""
+    shares = shares.loc[shares.any(axis=1), shares.any()]
     starts = shares.cumsum(axis=1) - shares
     with _canvas.panel(ax, (5.5, max(0.35 * len(shares), 1.5))) as ax:
         for name in shares:
