@@ -53,6 +53,9 @@ def _session(args: Namespace) -> Iterator[list[str]]:
     with ExitStack() as stack:
         logging.getLogger("spotfield").addFilter(note)
         stack.callback(logging.getLogger("spotfield").removeFilter, note)
+        # It warns of every labels element that it reads, for no fault.
+        stack.callback(logging.getLogger("ome_zarr.reader").setLevel, logging.getLogger("ome_zarr.reader").level)
+        logging.getLogger("ome_zarr.reader").setLevel(logging.ERROR)
         for name, value in {"verbosity": 1, "progress": False}.items() if args.quiet else ():
             stack.callback(setattr, sf.settings, name, getattr(sf.settings, name))
             setattr(sf.settings, name, value)
