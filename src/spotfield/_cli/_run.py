@@ -127,7 +127,11 @@ def _check_names_are_free(sdata: SpatialData, sample: Sample) -> None:
 def _make_cells(sdata: SpatialData, samples: Sequence[Sample], *, decontaminate: bool, **options: Any) -> None:
     for one in samples:
         with naming(one.name):
-            keys = {"points_key": one.points_key, "cells_key": one.cells_key, "key_added": one.key("sparcle")}
+            keys: dict[str, Any] = {
+                "points_key": one.points_key,
+                "cells_key": one.cells_key,
+                "key_added": one.key("sparcle"),
+            }
             sf.tl.sparcle(sdata, **(keys | options))
             sf.tl.label_cells(sdata, table_key=one.key("sparcle_table"), labels_key=one.key("cell_types"))
         sdata.tables.pop(one.key("decontaminated_table"), None)  # An input store's would describe other cells.
