@@ -6,7 +6,9 @@ from functools import lru_cache
 import numpy as np
 
 from spotfield._core.domains.composition_bins import Bins
+from spotfield._core.runtime.cores import on_cores, shares_of
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.simd import LANES, lanes_of, load, multiply_add, splat, store
 
 _ANGLES = 16
 _LEVELS = 5
@@ -15,6 +17,7 @@ _MAX_STRETCH = 3.0
 _FULL_COHERENCE = 1 / 3
 # Squared Mahalanobis distance at which a kernel ends.
 _CUTOFF = 5.0
+_BINS_A_THREAD = 4000
 
 
 @dataclass(frozen=True)
@@ -82,42 +85,39 @@ def _kernel_bank(sigma: float, size: tuple[float, ...]) -> tuple[np.ndarray, np.
 def _apply(
     bins: Bins, values: np.ndarray, kernels: np.ndarray, starts: np.ndarray, offsets: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    # Whole vector registers of channels are several times faster than a ragged few.
-    n_channels = values.shape[1]
-    padded = np.zeros((len(values), -(-n_channels // 8) * 8), np.float32)
-    padded[:, :n_channels] = values
-    offsets = np.ascontiguousarray(offsets)
-    return _gather(padded, bins.rows, bins.positions, kernels, starts, offsets, weights)[:, :n_channels]
+    # With a margin of missing bins, which read a row of zeros, no look-up needs a test.
+    margins = np.abs(offsets).max(axis=0)
+    rows = np.pad(bins.rows + 1, margins[:, None])
+    strides = np.array(rows.strides) // rows.itemsize
+    places, steps = (bins.positions + margins) @ strides, offsets @ strides
+    padded = lanes_of(np.vstack([np.zeros_like(values[:1]), values]))
+    sums = np.empty((len(values), padded.shape[1]), np.float32)
+
+    def add_up(part: slice) -> None:
+        _gather(padded, rows.ravel(), places[part], kernels[part], starts, steps, weights, sums[part])
+
+    on_cores(add_up, shares_of(len(values), _BINS_A_THREAD))
+    return sums[:, : values.shape[1]]
 
 
 @kernel
 def _gather(
     values: np.ndarray,
     rows: np.ndarray,
-    positions: np.ndarray,
+    places: np.ndarray,
     kernels: np.ndarray,
     starts: np.ndarray,
-    offsets: np.ndarray,
+    steps: np.ndarray,
     weights: np.ndarray,
-) -> np.ndarray:
-    sums = np.empty(values.shape, np.float32)
-    found, shares = np.empty(len(weights), np.uint32), np.empty(len(weights), np.float32)
-    for i in range(len(values)):
-        n_found = 0
-        for entry in range(starts[kernels[i]], starts[kernels[i] + 1]):
-            z = np.uint64(positions[i, 0] + offsets[entry, 0])
-            y = np.uint64(positions[i, 1] + offsets[entry, 1])
-            x = np.uint64(positions[i, 2] + offsets[entry, 2])
-            # A negative index has wrapped to a huge one.
-            if z < np.uint64(rows.shape[0]) and y < np.uint64(rows.shape[1]) and x < np.uint64(rows.shape[2]):
-                found[n_found], shares[n_found] = rows[z, y, x], weights[entry]
-                n_found += rows[z, y, x] >= 0
-        for first in range(0, values.shape[1], 8):
-            s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = np.float32(0)
-            for j in range(n_found):
-                v, w = values[found[j], first:], shares[j]
-                s0, s1, s2, s3 = s0 + w * v[0], s1 + w * v[1], s2 + w * v[2], s3 + w * v[3]
-                s4, s5, s6, s7 = s4 + w * v[4], s5 + w * v[5], s6 + w * v[6], s7 + w * v[7]
-            for c, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-                sums[i, first + c] = total
-    return sums
+    sums: np.ndarray,
+) -> None:
+    width = values.shape[1]
+    for index, place in enumerate(places):
+        first, end = np.uint64(starts[kernels[index]]), np.uint64(starts[kernels[index] + 1])
+        for lane in range(0, width, LANES):
+            # Two sums, or each addition would wait for the last.
+            total = other = splat(0.0)
+            for entry in range(first, end):
+                found = load(values, rows[np.uint64(place + steps[entry])] * width + lane)
+                total, other = other, multiply_add(splat(weights[entry]), found, total)
+            store(sums, index * width + lane, total + other)

@@ -4,10 +4,10 @@ Where a tissue is made of patches, they settle what one cell's molecules leave o
 """
 
 import numpy as np
-from scipy import ndimage
 
+from spotfield._core.field.canvas import gaussian_weights
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.simd import LANES, buffer, lane_sum, load, splat, store
+from spotfield._core.runtime.simd import LANES, buffer, lane_sum, load, multiply_add, splat, store
 
 # The side of a patch, in the coarse cells of `sharpening`.
 _PATCH = 3
@@ -19,9 +19,25 @@ def state_shares(pooled: np.ndarray, sigma: float) -> np.ndarray:
     shape = -(-height // _PATCH), -(-width // _PATCH), n_lanes
     sums = buffer(np.prod(shape))[: np.prod(shape)].reshape(shape)
     _sum_patches(pooled, sums)
-    ndimage.gaussian_filter(sums, sigma / _PATCH, axes=(0, 1), mode="constant", truncate=2.5, output=sums)
+    across = buffer(sums.size)[: sums.size].reshape(shape)
+    weights = gaussian_weights(sigma / _PATCH, 2.5)
+    _blur_along(sums, across, weights, shape[1], n_lanes)
+    _blur_along(across, sums, weights, shape[0], shape[1] * n_lanes)
     sums /= sums.sum(axis=2, keepdims=True) + np.float32(1e-20)
     return sums
+
+
+@kernel
+def _blur_along(source: np.ndarray, target: np.ndarray, weights: np.ndarray, length: int, stride: int) -> None:
+    """Along the axis that has this length and flat stride, with zeros beyond its ends."""
+    reach = len(weights) // 2
+    for start in range(0, source.size, stride):
+        position = start // stride % length
+        for at in range(start, start + stride, LANES):
+            total = splat(0.0)
+            for step in range(max(-reach, -position), min(reach + 1, length - position)):
+                total = multiply_add(splat(weights[reach + step]), load(source, at + step * stride), total)
+            store(target, at, total)
 
 
 @kernel
