@@ -211,6 +211,7 @@ if __name__ == "__main__":
     else:
         if not (args.released / "src").exists():
             archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, check=True, capture_output=True)
-            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(args.released, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as packed:
+                packed.extractall(args.released, filter="data")
         for name in args.parts:
             parts[name]({"released": args.released / "src", "now": ROOT / "src"})

@@ -8,10 +8,11 @@ from typing import Any
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.cores import on_cores
 from spotfield._elements.store.changes import home_of, journal_of
 from spotfield._elements.store.lookup import results
 from spotfield._elements.store.versions import Versions, check_readable
-from spotfield.io._stored import LAZY_KINDS, Stored, attr_entries, attr_name, same_content, version_of
+from spotfield.io._stored import LAZY_KINDS, Stored, attr_entries, attr_name, same_content, stored_as, version_of
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Plan:
     reread: set[str] = field(default_factory=set)
     #: Stored elements that the object has still not read.
     unread: set[str] = field(default_factory=set)
+    #: Lazy elements that read from the store.
+    backed: set[str] = field(default_factory=set)
 
 
 class _Comparison:
@@ -40,10 +43,17 @@ class _Comparison:
         self.is_related = self.is_home or (ids[0] is not None and ids[0] == ids[1])
         self.unread = set(journal_of(sdata).unread) if self.is_home else set()
         lazy = [name for name, kind in self.kinds.items() if kind in LAZY_KINDS]
-        self.backed = {name for name in lazy if stored.backs(name, sdata[name])}
+        noted = journal_of(sdata).backed if self.is_home else {}
+        self.backed = {
+            name
+            for name in lazy
+            if name in stored.kinds
+            and (noted.get(name) == stored_as(sdata[name], stored.versions, name) or stored.backs(name, sdata[name]))
+        }
         self.ours = {name: uuid.uuid4().hex[:16] for name in lazy}
         self.ours |= {name: self.as_read(name) or stored.version(name) or "" for name in self.backed}
-        self.ours |= {name: version_of(value) for name, value in self.values.items() if name not in lazy}
+        held = {name: value for name, value in self.values.items() if name not in lazy}
+        self.ours |= zip(held, on_cores(version_of, held.values()), strict=True)
         for name in set(left_out) - self.backed:
             del self.ours[name]
         self._note_unread_kinds()
@@ -102,6 +112,7 @@ def make_plan(
     conflicts |= twins | {name for name in plan.drop if not compared.may_replace(name)}
     deleted_attrs = set(stored.attrs).intersection(compared.listed.entries).difference(compared.ours)
     plan.drop |= set(filter(compared.may_replace, deleted_attrs))
+    plan.backed = compared.backed
     plan.unread = {name for name in stored.kinds if name not in compared.kinds and not compared.may_replace(name)}
     if conflicts and not overwrite:
         why = "has changed since this object was read, or was left out in reading"

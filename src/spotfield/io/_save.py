@@ -6,12 +6,9 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import dask.dataframe as dd
 import zarr
 from spatialdata import SpatialData
-from spatialdata._io.format import SpatialDataContainerFormatV01
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.fields import known_fields
@@ -21,10 +18,10 @@ from spotfield._elements.store.lookup import made_by
 from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.versions import is_zarr_group
 from spotfield._settings import logger
-from spotfield.io._column_types import with_known_types
 from spotfield.io._plan import make_plan
-from spotfield.io._stored import METADATA_FILES, Stored, attr_entries, joined_attrs, quietly
+from spotfield.io._stored import METADATA_FILES, Stored, attr_entries, joined_attrs, quietly, stored_as
 from spotfield.io._swap import flush, link, swap_in, workspace
+from spotfield.io._writing import write_elements
 
 _LARGE_FIELD_BYTES = 1_000_000_000
 _PART_OF_AN_ELEMENT = re.compile(
@@ -94,7 +91,8 @@ def save(
         written, versions = [name for name in plan.write if name not in ours], stored.versions
         if plan.write or plan.drop or stored.debris or not stored.exists:
             versions = stored.versions_after(dict.fromkeys(plan.drop) | plan.write)
-            _write({name: sdata[name] for name in written}, joined_attrs(entries, versions), new, stored.zarr_format)
+            elements = {name: sdata[name] for name in written}
+            write_elements(elements, joined_attrs(entries, versions), new, stored.zarr_format)
             if stored.exists:
                 _carry_over(stored, new, written, plan.drop)
             with quietly():
@@ -105,7 +103,9 @@ def save(
         _reread(
             sdata, {name for name in written if name not in sdata.tables and name not in sdata.shapes} | plan.reread
         )
-        start_journal(sdata, plan.unread)
+        backed = (plan.backed | plan.reread | set(written)).intersection(name for _, name, _ in sdata.gen_elements())
+        lazy = [name for name in backed if name not in sdata.tables and name not in sdata.shapes]
+        start_journal(sdata, plan.unread, {name: stored_as(sdata[name], versions, name) for name in lazy})
     logger.info(f"Saved to {target}: " + (f"wrote {listed(sorted(written), 30)}" if written else "no element changed"))
     if dropped := sorted(plan.drop.intersection(stored.kinds)):
         logger.info(f"Removed {listed(dropped)} from the store")
@@ -119,14 +119,6 @@ def _fields_to_leave_out(sdata: SpatialData, write_pixels: bool | None) -> set[s
     if write_pixels is None:
         return {name for name in names if finest(sdata.images[name]).nbytes > _LARGE_FIELD_BYTES}
     return set() if write_pixels else names
-
-
-def _write(elements: dict[str, Any], attrs: dict, path: Path, zarr_format: int) -> None:
-    ready = {name: with_known_types(one) if isinstance(one, dd.DataFrame) else one for name, one in elements.items()}
-    with quietly():
-        part = SpatialData.init_from_elements(ready, attrs=attrs)
-        formats = SpatialDataContainerFormatV01() if zarr_format == 2 else None
-        part.write(path, consolidate_metadata=False, sdata_formats=formats)
 
 
 def _carry_over(stored: Stored, new: Path, written: list[str], dropped: set[str]) -> None:

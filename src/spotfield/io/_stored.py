@@ -13,6 +13,7 @@ from typing import Any
 import anndata
 import dask.dataframe as dd
 import zarr
+from dask.base import tokenize
 from geopandas import GeoDataFrame
 from spatialdata import SpatialData, read_zarr
 from xarray import DataArray, DataTree
@@ -164,6 +165,13 @@ class Stored:
         else:
             same = _describe(element) == _describe(stored)
         return same and placement_of(element) == placement_of(stored)
+
+
+def stored_as(element: Any, versions: Versions, name: str) -> tuple:
+    """Equal for a lazy element as long as neither it nor the store's version of it has changed."""
+    is_points = isinstance(element, dd.DataFrame)
+    own = [tokenize(element.expr), to_json(element.attrs.get("spatialdata_attrs"))] if is_points else _describe(element)
+    return own, placement_of(element), versions.store_id, versions.entries.get(name, (None, None))[1]
 
 
 def _open_root(path: Path) -> zarr.Group:

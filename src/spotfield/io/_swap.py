@@ -4,14 +4,17 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 import sys
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import locket
 
+_FLUSHES_AT_ONCE = 8  # each mostly waits for the disk
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
@@ -96,7 +99,12 @@ def _link_file(source: str | Path, copy: str | Path) -> None:
 
 def flush(folder: Path) -> None:
     """Have the newly written files reach the disk, so that a power cut after the swap leaves none empty."""
-    for file in folder.rglob("*"):
-        if file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
-            with suppress(PermissionError), file.open("rb+") as stream:
-                os.fsync(stream)
+    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+        list(pool.map(_flush_if_new, folder.rglob("*")))
+
+
+def _flush_if_new(file: Path) -> None:
+    status = file.lstat()
+    if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+        with suppress(PermissionError), file.open("rb+") as stream:
+            os.fsync(stream)

@@ -26,6 +26,7 @@ from spotfield._settings import logger
 
 # The normalised vectors are dense, and must fit in memory.
 _MOST_VALUES, _MOST_VECTORS = 60_000_000, 200_000
+_FEW_VALUES, _FEW_VECTORS = 4_000_000, 12_000
 
 
 def local_maxima(
@@ -114,9 +115,13 @@ def add_maxima(
     mask_key: str | None = None,
     min_neighbor_density: float | None = None,
     n_neighbors: int = 100,
+    few: bool = False,
     rng: int | np.random.Generator = 0,
 ) -> Record:
-    """Add circles for each of several fields with one kernel, under their keys in `fields`, and one table for all."""
+    """Add circles for each of several fields with one kernel, under their keys in `fields`, and one table for all.
+
+    `few` serve where nothing is learnt from them, and they only show the states.
+    """
     check_choice("sampling", sampling, ("maxima", "random"))
     check_positive(n_vectors=n_vectors, min_neighbor_density=min_neighbor_density, n_neighbors=n_neighbors)
     if size < 3 or size % 2 != 1:
@@ -142,7 +147,7 @@ def add_maxima(
     }
     circles, samples = {}, []
     for name, field in fields.items():
-        circles[name], vectors, coords, genes = _sample(sdata, field, params, len(fields))
+        circles[name], vectors, coords, genes = _sample(sdata, field, params, len(fields), few)
         samples.append((vectors, coords, genes))
     all_genes = pd.Index(list(dict.fromkeys(gene for _, _, genes in samples for gene in genes)))
     widened = [
@@ -170,11 +175,13 @@ def add_maxima(
     return store(sdata, key, record, annotating(table, regions, "maximum"), circles, content=table.obsm["spatial"])
 
 
-def _sample(sdata: SpatialData, field: Field, params: dict[str, Any], n_samples: int) -> tuple:
+def _sample(sdata: SpatialData, field: Field, params: dict[str, Any], n_samples: int, few: bool) -> tuple:
     slide, tiles = field.open(sdata)
     grid, seed = field.grid, params["rng"]
     inside = None if params["mask_key"] is None else read_mask(sdata, params["mask_key"], slide.frame)
-    most = int(params["n_vectors"] or min(_MOST_VECTORS, _MOST_VALUES // len(tiles.genes)) // n_samples)
+    most = min(_MOST_VECTORS, _MOST_VALUES // len(tiles.genes))
+    most = min(most, max(_FEW_VECTORS, _FEW_VALUES // len(tiles.genes))) if few else most
+    most = int(params["n_vectors"] or most // n_samples)
 
     def pixels(size: int, share: float = 1.0) -> tuple[np.ndarray, int]:
         options = {"threshold": params["total_threshold"], "size": size, "share": share, "seed": seed}

@@ -159,7 +159,11 @@ def ssam(
 
         maxima_key = f"{prefix}maxima"
         by_name = {f"{name}maxima": one for name, one in fields.items()}
-        add_maxima(sdata, by_name, maxima_key, mask_key=mask_key, min_neighbor_density=min_neighbor_density, rng=seed)
+        places: dict[str, Any] = {"mask_key": mask_key, "min_neighbor_density": min_neighbor_density}
+        only_shown = not paper and resolution is None and not any(places.values())
+        add_maxima(
+            sdata, by_name, maxima_key, few=only_shown and not (reference and reference.scaled), rng=seed, **places
+        )
         normalize(sdata, maxima_key=maxima_key, rng=seed)
         if signatures is None:
             resolution = resolution or (_PAPER_RESOLUTION if paper else None)

@@ -14,6 +14,7 @@ _STEP = 2 * np.pi / N_RAYS
 _RAYS = np.column_stack([np.cos(np.arange(N_RAYS) * _STEP), np.sin(np.arange(N_RAYS) * _STEP)])
 _LEAST_BAY = 5  # rays: a narrower dent is more often a chance gap between molecules than a bay
 _MARGIN = 0.05  # µm; it gives an area even to one place
+_GRID = 2.0**-7  # µm
 _RIVALS = 10  # more than the cells that touch one
 _BISECTIONS = 7
 
@@ -41,8 +42,16 @@ def outlines_of(hulls: np.ndarray, extents: np.ndarray) -> np.ndarray:
     for rows in row_blocks(*extents.shape):
         rivals = tree.query(centres[rows], np.arange(_RIVALS + 1) + 1)[1]
         lengths = _give_way(centres, cores, stars, rows.start, rivals)
-        polygons[rows] = shapely.polygons(centres[rows, None] + lengths[:, :, None] * _RAYS)
+        polygons[rows] = shapely.polygons(_on_grid(centres[rows], lengths))
     return polygons
+
+
+def _on_grid(centres: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The corners, with few binary digits, which compress well. A star with a very short ray keeps all, to stay one."""
+    corners = centres[:, None] + lengths[:, :, None] * _RAYS
+    is_coarse = lengths.min(axis=1) > 32 * _GRID
+    corners[is_coarse] = np.rint(corners[is_coarse] / _GRID) * _GRID
+    return corners
 
 
 def _rays_in(hulls: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ PIXEL_SIGNS = {True: ("lead", "support"), False: ("lead",)}
 #: `drift` are how much less the slide's molecules count because its cells, and its places, differ.
 STATE_SIGNS = ("constant", "separation", "dispersion", "drift")
 
+_EIGHT_BITS = np.uint32(0xFFFF8000)  # of a float's digits. The others are noise, and would triple a stored score
 _CELL_AREA = 100.0  # µm²
 _MOST_FITTED = 1.25, 0.3  # the largest dispersion and drift of a slide in the fit, past which nothing is known
 _SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
@@ -84,4 +85,6 @@ class Calibration(NamedTuple):
             against -= np.multiply(sign, weight, out=sign)
         np.exp(against, out=against)
         against += 1
-        return np.divide(self.ceilings.take(labels, mode="clip"), against, out=against)
+        np.divide(self.ceilings.take(labels, mode="clip"), against, out=against)
+        against.view(np.uint32)[:] &= _EIGHT_BITS
+        return against

@@ -1,10 +1,11 @@
 """Changing an object all or nothing, and what `io.save` must know of those changes."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from spatialdata import SpatialData
 
@@ -21,6 +22,8 @@ class Journal(NamedTuple):
     unread: frozenset[str] = frozenset()
     #: Parts of earlier results that a step has removed.
     retired: frozenset[str] = frozenset()
+    #: What the last save noted of each lazy element that reads from the store, so that the next need not look.
+    backed: Mapping[str, Any] = MappingProxyType({})
 
 
 _journals: "weakref.WeakKeyDictionary[SpatialData, Journal]" = weakref.WeakKeyDictionary()
@@ -37,9 +40,9 @@ def journal_of(sdata: SpatialData) -> Journal:
     return journal if journal is not None and journal.path == home else Journal(home)
 
 
-def start_journal(sdata: SpatialData, unread: Iterable[str]) -> None:
+def start_journal(sdata: SpatialData, unread: Iterable[str], backed: Mapping[str, Any]) -> None:
     """Begin anew, after a save."""
-    _journals[sdata] = Journal(home_of(sdata), frozenset(unread))
+    _journals[sdata] = Journal(home_of(sdata), frozenset(unread), backed=backed)
 
 
 def retire(sdata: SpatialData, names: Iterable[str]) -> None:
