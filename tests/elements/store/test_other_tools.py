@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import shapely
 import spatialdata as sd
+from helpers import as_sdata
 from objects import WINDOWS, assert_same, molecules, points, simulated
 from spatialdata.transformations import Scale, set_transformation
 
@@ -17,14 +18,13 @@ LAZY_POINTS = {"sparcle_transcripts": "sparcle_cell", "labelled_transcripts": "c
 
 
 @pytest.fixture(scope="module")
-def sdata(tmp_path_factory):
+def sdata():
     """Points in many partitions, and no system called "global"."""
     placed = {"region": Scale([2.0, 2.0], ("x", "y"))}
     nuclei = copy.deepcopy(simulated()["nucleus_boundaries"])
     set_transformation(nuclei, dict(placed), set_all=True)
     transcripts = points(molecules(), npartitions=6, transformations=placed)
     sdata = sd.SpatialData(points={"transcripts": transcripts}, shapes={"nuclei": nuclei})
-    sf.io.save(sdata, tmp_path_factory.mktemp("store") / "slide.zarr")
     sf.tl.ssam(sdata, **WINDOWS)
     sf.tl.sparcle(sdata)
     sf.tl.label_transcripts(sdata)
@@ -44,7 +44,7 @@ def test_copies_are_equal(sdata):
 def test_the_whole_object_is_transformed(sdata):
     moved = sdata.transform_to_coordinate_system("region")
     for key, column in LAZY_POINTS.items():
-        before, after = sdata[key].compute(), moved[key].compute().sort_index()
+        before, after = sdata[key].compute(), moved[key].compute()
         np.testing.assert_allclose(after[["x", "y"]], 2 * before[["x", "y"]], rtol=1e-6)
         assert after[column].astype(str).tolist() == before[column].astype(str).tolist()
     assert moved["cell_types"].shape == tuple(2 * np.array(sdata["cell_types"].shape))
@@ -58,11 +58,8 @@ def test_points_are_queried_and_aggregated(sdata, key):
     in_triangle = sd.polygon_query(sdata[key], triangle, "region")
     assert len(in_triangle) == shapely.contains_xy(triangle, 2 * rows["x"], 2 * rows["y"]).sum()
     inside = shapely.contains_xy(sdata["sparcle_cells"].union_all(), rows["x"], rows["y"]).sum()
-    options = {"by": "sparcle_cells", "value_key": "gene", "target_coordinate_system": "region"}
-    theirs, ours = (sdata.aggregate(values=one, **options)["table"].X.sum() for one in ("transcripts", key))
-    if theirs != pytest.approx(inside, abs=2):
-        pytest.skip("this spatialdata miscounts anyone's stored points in several partitions")
-    assert ours == pytest.approx(inside, abs=2)
+    tally = sdata.aggregate(values=key, by="sparcle_cells", value_key="gene", target_coordinate_system="region")
+    assert tally["table"].X.sum() == pytest.approx(inside, abs=2)
 
 
 def test_images_are_aggregated_by_a_map(sdata):
@@ -72,6 +69,8 @@ def test_images_are_aggregated_by_a_map(sdata):
     np.testing.assert_allclose(sums.X.toarray()[:, 0] / 4, np.bincount(labels.ravel(), density.ravel())[1:], rtol=1e-4)
 
 
-def test_lazy_points_name_the_files_that_they_read(sdata):
-    for key in LAZY_POINTS:
-        assert set(sd.get_dask_backing_files(sdata[key])) == set(sd.get_dask_backing_files(sdata["transcripts"]))
+def test_lazy_points_name_the_files_that_they_read(tmp_path):
+    sf.io.save(sdata := as_sdata(molecules(), npartitions=3), tmp_path / "slide.zarr")
+    sf.tl.sparcle(sdata, cell_column="nucleus_id")
+    ours, theirs = (set(sd.get_dask_backing_files(sdata[key])) for key in ("sparcle_transcripts", "transcripts"))
+    assert ours == theirs != set()

@@ -33,7 +33,7 @@ from spotfield._settings import settings
 MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
 MAX_SHARDS = 8_000  # more than a glass slide
-_MANY_ROWS, _SAMPLE_ROWS = 20_000_000, 500_000
+_MANY_ROWS, _SAMPLE_ROWS = 5_000_000, 500_000
 # A bin counts for at most this many times the median molecule's. That median is sought from a usual density per µm²,
 # and at first without the fullest few bins.
 _CAP, _CAP_ROUNDS, _USUAL_DENSITY, _SPECK_BINS = 4.0, 4, 1.0, 16

@@ -17,6 +17,7 @@ def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     n_bytes = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
     if n_bytes < _LARGE_BYTES or not hasattr(mmap, "MADV_NOHUGEPAGE"):
         return np.zeros(shape, dtype)
+    release_freed()  # these pages cannot reuse what earlier work has left in the heap
     pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
     with suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_NOHUGEPAGE)

@@ -44,7 +44,9 @@ def extended(slide: Slide, frames: Sequence[Delayed], added: Mapping[str, Any]) 
     first = slide.keys[0]
     meta = slide.empty_frame.assign(**{name: pd.Series(dtype=dtype) for name, dtype in added.items()})
     meta.attrs = {}
+    divisions = slide.points[first].divisions
     if len(slide.keys) > 1:
+        divisions = (None,) * (len(frames) + 1)
         axes, to_first = slide.axes[first][: slide.ndim], np.linalg.inv(slide.placements[first])
         moves = [to_first @ slide.placements[key] for key, one in slide.points.items() for _ in range(one.npartitions)]
         frames = [task(_moved, one, matrix=move, axes=axes) for one, move in zip(frames, moves, strict=True)]
@@ -52,7 +54,7 @@ def extended(slide: Slide, frames: Sequence[Delayed], added: Mapping[str, Any]) 
     meta = dd.utils.clear_known_categories(meta)
     # A frame from `from_delayed` cannot be copied, and loses its keys when spatialdata transforms it. One from
     # `from_map` would hide its input's files, which spatialdata would then let a user delete.
-    points = dd.from_graph(_Graph(frames), meta, (None,) * (len(frames) + 1), [one.key for one in frames], "extended")
+    points = dd.from_graph(_Graph(frames), meta, divisions, [one.key for one in frames], "extended")
     # `PointsModel.parse` would compute the frame to learn its categories, and may reorder rows.
     declared = slide.points[first].attrs.get("spatialdata_attrs", {})
     points.attrs["spatialdata_attrs"] = {**declared, "feature_key": slide.gene_columns[first]}
