@@ -116,7 +116,7 @@ def test_blocks_change_little_and_settings_nothing(tissue, done, monkeypatch, fl
     sf.tl.sparcle(first, flavor=flavor)
     monkeypatch.setattr(sf.settings, "tile_size", 64)
     monkeypatch.setattr(sf.settings, "memory_budget", 0)
-    monkeypatch.setattr(blocks, "_OUTCOME_BYTES", 0)
+    monkeypatch.setattr(blocks, "OUTCOME_BYTES", 0)
     with dask.config.set(scheduler="synchronous"):
         sf.tl.sparcle(second, flavor=flavor)
     columns = ["sparcle_cell", "sparcle_probability"]
