@@ -3,7 +3,9 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from spotfield._cli._inputs import Sample, is_store
 STORE, REPORT = "spotfield.zarr", "report.html"
 #: What the last run made, so that the next one removes nothing else.
 _LAST_RUN = ".spotfield-run.json"
-_MAP_FILES = ("cell_types.png", "domains.png", "domain_composition.png", "domains.geojson")
+_PICTURES, _DOMAINS = ("cell_types.png", "domains.png", "domain_composition.png"), "domains.geojson"
 _RANGER = "xenium_ranger"
 _CELL_FILES = ("cells.geojson", "cells.h5ad", "cell_groups.csv")
 _RANGER_FILES = ("transcript_assignment.csv", "polygons.geojson", "polygons_ranger3.geojson", "cell_ids.csv")
@@ -45,7 +47,7 @@ def check_folder(folder: Path) -> None:
 
 def check_files(folder: Path, samples: Sequence[Sample], has_cells: bool, inputs: Iterable[Path]) -> None:
     """Refuse to go on if a result could not take its place, or would take that of an input."""
-    names = [*_MAP_FILES, *(_CELL_FILES if has_cells else ())]
+    names = [*_PICTURES, _DOMAINS, *(_CELL_FILES if has_cells else ())]
     files = [folder / REPORT, folder / "markers.png", *(folder / one.name / name for one in samples for name in names)]
     read = {path.resolve() for path in inputs}
     for file in files:
@@ -68,12 +70,27 @@ def save(sdata: SpatialData, folder: Path) -> None:
     _note(folder, "elements", {name: one for name, one in _versions(sdata.attrs).items() if name in sdata})
 
 
-def export(sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folder: Path) -> None:
-    """Write the pictures and the files for other tools, and remove the last run's others unless they were changed."""
-    written = _draw_markers(sdata, samples[0], folder)
+@contextmanager
+def exporting(sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folder: Path) -> Iterator[None]:
+    """Write the pictures and the files for other tools. Those that warn of nothing are written during the block."""
     for sample in samples:
-        written += _export_maps(sdata, sample, folder / sample.name)
-        written += _export_cells(sdata, sample, folder / sample.name) if has_cells else []
+        (folder / sample.name).mkdir(exist_ok=True)
+    with ThreadPoolExecutor(1) as beside:
+        jobs = [beside.submit(_export_data, sdata, one, has_cells, folder / one.name) for one in samples]
+        try:
+            written = _draw_markers(sdata, samples[0], folder)
+            for sample in samples:
+                written += _draw_maps(sdata, sample, folder / sample.name)
+                written += _export_for_ranger(sdata, sample, folder / sample.name) if has_cells else []
+            yield
+            written += [file for job in jobs for file in job.result()]
+        finally:
+            beside.shutdown(cancel_futures=True)
+    _replace_last_run(folder, written)
+
+
+def _replace_last_run(folder: Path, written: list[Path]) -> None:
+    """Remove the last run's other files, unless they were changed."""
     states = {file.relative_to(folder).as_posix(): _state(file) for file in written}
     for name, state in _noted(folder, "files").items():
         file = folder / name
@@ -85,9 +102,8 @@ def export(sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folde
     _note(folder, "files", states)
 
 
-def _export_maps(sdata: SpatialData, sample: Sample, folder: Path) -> list[Path]:
-    types, domains, composition, outlines = files = [folder / name for name in _MAP_FILES]
-    sf.io.export_geojson(sdata, outlines, key=sample.key("domains"))
+def _draw_maps(sdata: SpatialData, sample: Sample, folder: Path) -> list[Path]:
+    types, domains, composition = files = [folder / name for name in _PICTURES]
     _draw(types, sf.pl.cell_types, sdata, labels_key=sample.key("cell_types"))
     _draw(domains, sf.pl.domains, sdata, domains_key=sample.key("domains"))
     _draw(composition, sf.pl.domain_composition, sdata, domains_key=sample.key("domains"))
@@ -114,20 +130,27 @@ def _draw(file: Path, plot: Callable[..., Any], sdata: SpatialData, **options: A
     plt.close(figure)
 
 
-def _export_cells(sdata: SpatialData, sample: Sample, folder: Path) -> list[Path]:
+def _export_data(sdata: SpatialData, sample: Sample, has_cells: bool, folder: Path) -> list[Path]:
+    sf.io.export_geojson(sdata, folder / _DOMAINS, key=sample.key("domains"))
+    if not has_cells:
+        return [folder / _DOMAINS]
     outlines, counts, groups = files = [folder / name for name in _CELL_FILES]
     table_key = next(key for key in map(sample.key, ("decontaminated_table", "sparcle_table")) if key in sdata)
     sf.io.export_geojson(sdata, outlines, key=sample.key("sparcle_cells"))
     sf.io.export_h5ad(sdata, counts, table_key=table_key)
     sf.io.export_cell_groups(sdata, groups, table_key=table_key)
-    if {"transcript_id", "qv"} <= set(sdata[sample.key("sparcle_transcripts")].columns):
-        try:
-            sf.io.export_xenium_ranger(sdata, folder / _RANGER, key=sample.key("sparcle"))
-        except ValueError as error:
-            logging.getLogger("spotfield").warning(f"There are no files for Xenium Ranger: {error}")
-        else:
-            files += [folder / _RANGER / name for name in _RANGER_FILES]
-    return files
+    return [folder / _DOMAINS, *files]
+
+
+def _export_for_ranger(sdata: SpatialData, sample: Sample, folder: Path) -> list[Path]:
+    if not {"transcript_id", "qv"} <= set(sdata[sample.key("sparcle_transcripts")].columns):
+        return []
+    try:
+        sf.io.export_xenium_ranger(sdata, folder / _RANGER, key=sample.key("sparcle"))
+    except ValueError as error:
+        logging.getLogger("spotfield").warning(f"There are no files for Xenium Ranger: {error}")
+        return []
+    return [folder / _RANGER / name for name in _RANGER_FILES]
 
 
 def _versions(attrs: Mapping[str, Any]) -> dict[str, list]:

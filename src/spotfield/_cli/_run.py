@@ -32,11 +32,11 @@ def execute(args: Namespace) -> str:
             sdata, samples = _run(args, paths, has_cells)
             title = ", ".join(one.name for one in samples) or next(iter(paths))
         _outputs.save(sdata, args.out)
-        _outputs.export(sdata, samples, has_cells, args.out)
         # For the report to draw on. Added after saving, they are not copied.
         sdata.images.update({name: image for name, image in images.items() if name not in sdata})
         command = _command_line(args, list(paths.values()))
-        sf.io.export_report(sdata, args.out / _outputs.REPORT, title=title, command=command, warnings=warnings)
+        with _outputs.exporting(sdata, samples, has_cells, args.out):
+            sf.io.export_report(sdata, args.out / _outputs.REPORT, title=title, command=command, warnings=warnings)
     return f"Open {args.out / _outputs.REPORT}. All results are in {args.out / _outputs.STORE}."
 
 

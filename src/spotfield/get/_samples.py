@@ -14,7 +14,7 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, domains_of, read_classes
-from spotfield._elements.segmentation.footprints import classes_under_cells
+from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes
 from spotfield._elements.store.cell_tables import CELL_TABLES, cell_table
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.keys import resolve
@@ -185,9 +185,8 @@ def cell_labels(sdata: SpatialData, table_key: str, column: str) -> pd.Categoric
 
 def _commonest(sdata: SpatialData, table_key: str, class_map: ClassMap) -> pd.Categorical:
     names = class_names(class_map)
-    pixels, _ = classes_under_cells(sdata, table_key, class_map, read_classes(class_map, names).data)
-    pixels.data[pixels.indices == 0] = 0
-    return pd.Categorical.from_codes(pixels.argmax(axis=1) - 1, names)
+    (under,) = classes_under_cells(sdata, table_key, class_map, [(read_classes(class_map, names).data, None)])
+    return pd.Categorical.from_codes(commonest_classes(*under)[0] - 1, names)
 
 
 def _as_names(values: Sequence) -> pd.Categorical:

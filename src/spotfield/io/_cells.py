@@ -147,7 +147,7 @@ def _label_area(pixels: np.ndarray) -> float:
 
 
 def _in_microns(shapes: gpd.GeoDataFrame, scale: list[float], radius: float | None, path: Path) -> gpd.GeoDataFrame:
-    shapes = gpd.GeoDataFrame(shapes.drop(columns="geometry"), geometry=shapes.scale(*scale[:2], origin=(0, 0)))
+    shapes = gpd.GeoDataFrame(shapes.drop(columns="geometry"), geometry=_scaled(shapes.geometry, *scale[:2]))
     if "radius" in shapes:
         own = shapes["radius"] * np.sqrt(scale[0] * scale[1])
         shapes["radius"] = own.fillna(_NUCLEUS_RADIUS) if radius is None else float(radius)
@@ -156,13 +156,18 @@ def _in_microns(shapes: gpd.GeoDataFrame, scale: list[float], radius: float | No
     return shapes
 
 
+def _scaled(outlines: gpd.GeoSeries, x: float, y: float) -> gpd.GeoSeries:
+    """`GeoSeries.scale` goes shape by shape."""
+    return outlines if x == y == 1 else outlines.transform(lambda coords: coords * (x, y))
+
+
 def _upright(outlines: gpd.GeoSeries, y_range: Sequence[float], path: Path) -> gpd.GeoSeries:
     """Giotto and others save outlines with y negated."""
     low, high = y_range
     _, bottom, _, top = outlines.total_bounds
     if (top < low or bottom > high) and -top < high and -bottom > low:
         logger.warning(f"The outlines in {path.name} meet the molecules only with y negated, so y was negated.")
-        return outlines.scale(1, -1, origin=(0, 0))
+        return _scaled(outlines, 1, -1)
     return outlines
 
 

@@ -56,7 +56,7 @@ def matching_score(
         raise ValueError(f"`min_overlap` is a share above 0 and up to 1, not {min_overlap!r}.")
     class_map = read_class_map(sdata, labels_key)
     types, classes = _in_common(sdata, table_key, groupby, class_map, rename)
-    pixels, _ = classes_under_cells(sdata, table_key, class_map, classes)
+    ((pixels, _),) = classes_under_cells(sdata, table_key, class_map, [(classes, None)])
     pixels.resize((len(types), len(types.categories) + 1))
     own = pixels[np.arange(len(types)), types.codes.astype(int) + 1]
     matched = pd.Series(own / np.maximum(pixels.sum(axis=1), 1) >= min_overlap, name="matching_score")

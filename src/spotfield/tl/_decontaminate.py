@@ -16,7 +16,7 @@ from spotfield._core.cells.cleaning.census import take_census
 from spotfield._core.cells.cleaning.exposure import HALO
 from spotfield._core.cells.cleaning.model import Cells, Model, fit_models
 from spotfield._core.cells.cleaning.slide import clean, enter_own_chances
-from spotfield._core.runtime.arrays import positions_in, row_blocks
+from spotfield._core.runtime.arrays import largest_columns, positions_in
 from spotfield._core.runtime.checks import as_seed, listed
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import unspool
@@ -175,18 +175,13 @@ def _clean_table(
     removed = (sizes - depths(after)) / np.maximum(sizes, 1e-9)
     table.obs["contamination"] = removed[part.rows].astype(np.float32)
     sides = {
-        "source": np.where(removed > 0, _largest_columns(by_source), -1),
+        "source": np.where(removed > 0, largest_columns(by_source), -1),
         "target": np.where(sizes > 0, lineages, -1),
     }
     for side, codes in sides.items():
         named = pd.Categorical.from_codes(codes[part.rows], names)
         table.obs[f"contamination_{side}"] = named.remove_unused_categories()
     return table
-
-
-def _largest_columns(matrix: sparse.csr_matrix) -> np.ndarray:
-    """SciPy's own loops over the rows in Python."""
-    return np.concatenate([matrix[rows].toarray().argmax(axis=1) for rows in row_blocks(*matrix.shape)])
 
 
 def _lineage_names(names: list[str], given: pd.Categorical | None, lineages: np.ndarray) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading the maps at transcripts and cells."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,8 +17,8 @@ from spotfield._elements.maps.class_pixels import class_names, derived_record, d
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.extended import extended, with_columns
 from spotfield._elements.points.slide import Slide
-from spotfield._elements.segmentation.footprints import classes_under_cells, linked_table
-from spotfield._elements.store.fingerprints import fingerprint_of, to_json
+from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes, linked_table
+from spotfield._elements.store.fingerprints import fingerprint_of, placement_of, to_json
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.lookup import OUR_COLUMNS, column_records
 from spotfield._elements.store.record import Record
@@ -148,18 +149,14 @@ def label_cells(
             "Give the new columns a prefix with `key_added`, or drop those."
         )
 
-    columns, colors = {}, {}
-    for column, class_map in maps.items():
-        layer = _Layer.of(class_map)
-        pixels, scores = classes_under_cells(sdata, table_key, class_map, layer.classes, layer.score)
-        pixels.data[pixels.indices == 0] = 0
-        best, most = pixels.argmax(axis=1), pixels.max(axis=1).toarray().ravel()
+    columns, colors, layers = {}, {}, {column: _Layer.of(one) for column, one in maps.items()}
+    for column, under in _under_cells(sdata, table_key, maps, layers).items():
+        best, scores = commonest_classes(*under)
         # Plots and squidpy cannot handle a category with no cell.
-        columns[prefix + column] = named = layer.named(best * (most > 0)).remove_unused_categories()
-        colors[f"{prefix}{column}_colors"] = np.array([class_map.colors[name] for name in named.categories], str)
+        columns[prefix + column] = named = layers[column].named(best).remove_unused_categories()
+        colors[f"{prefix}{column}_colors"] = np.array([maps[column].colors[name] for name in named.categories], str)
         if column == "cell_type":
-            sums = scores[np.arange(len(best)), best]
-            columns[prefix + _SCORE] = np.where(most > 0, sums / np.maximum(most, 1), np.nan).astype(np.float32)
+            columns[prefix + _SCORE] = scores.astype(np.float32)
     outdated = [prefix + "domain"] if "domain" not in maps and prefix + "domain" in ours else []
     table.obs = table.obs.drop(columns=outdated, errors="ignore").assign(**columns)
     record = _record(sdata, "tl.label_cells", maps)
@@ -168,6 +165,16 @@ def label_cells(
     table.uns.update(colors, **{OUR_COLUMNS: {name: to_json(one.to_dict()) for name, one in ours.items()}})
     n_typed = table.obs[prefix + "cell_type"].notna().sum()
     logger.info(f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} cells have a type")
+
+
+def _under_cells(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], layers: dict[str, _Layer]) -> dict:
+    """`classes_under_cells` by column. Maps that lie alike share the search for the cells' pixels."""
+    found: dict = {}
+    for _, group in itertools.groupby(maps, lambda column: (maps[column].grid, placement_of(maps[column].array))):
+        columns = list(group)
+        pairs = [(layers[column].classes, layers[column].score) for column in columns]
+        found |= zip(columns, classes_under_cells(sdata, table_key, maps[columns[0]], pairs), strict=True)
+    return found
 
 
 def _maps(sdata: SpatialData, labels_key: str, domains_key: str | None) -> dict[str, ClassMap]:

@@ -56,9 +56,9 @@ def test_pixels_in_polygons_match_shapely(seed):
     polygons = np.append(shapely.difference(shapely.union(discs[0], discs[1]), discs[2]), shapely.Polygon())
     y, x = np.indices((30, 25)) + 0.5
     found = np.zeros((9, 30, 25), int)
-    np.add.at(found, pixels_in(polygons, (30, 25)), 1)
+    np.add.at(found, pixels_in(polygons, np.copy, (30, 25)), 1)
     np.testing.assert_array_equal(found, shapely.contains_xy(polygons[:, None, None], x, y))
-    assert np.ravel(pixels_in(np.array([shapely.box(3.6, 1.6, 3.9, 1.9)]), (9, 9))).tolist() == [0, 1, 3]
+    assert np.ravel(pixels_in(np.array([shapely.box(3.6, 1.6, 3.9, 1.9)]), np.copy, (9, 9))).tolist() == [0, 1, 3]
 
 
 @pytest.mark.parametrize("ndim", [2, 3])

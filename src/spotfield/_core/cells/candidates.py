@@ -46,13 +46,13 @@ def pair_up(
     return Pairs(starts, (order // n_candidates).astype(np.uint32), gaps.ravel()[order]), nearest
 
 
-@kernel(fastmath=True, inline="always")
+@kernel(fastmath=True, forceinline=True)
 def _gap(across: float, z_ranges: np.ndarray, cell: int, z: float) -> float:
     above = max(z_ranges[cell, 0] - z, z - z_ranges[cell, 1], 0)
     return np.sqrt(max(across, 0) ** 2 + above**2)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _bins_between(low: float, high: float, reach: float, n_bins: int) -> range:
     return range(max(int((low - reach) / BIN), 0), min(int((high + reach) / BIN) + 1, n_bins))
 

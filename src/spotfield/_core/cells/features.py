@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
     rings: np.ndarray  #: from `measure_rings`
 
 
-@kernel(inline="always", error_model="numpy")
+@kernel(forceinline=True, fastmath=True, error_model="numpy")
 def _versus(a: float, b: float) -> float:
     """Like half the log of a / b, but between -1 and 1."""
     return (a - b) / (a + b + 1e-9)
@@ -56,17 +56,17 @@ def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.nda
     cell, weight, shape = scene.nearest[some], scene.weight[some], (len(ratios), _N_RINGS)
     ring = np.minimum(scene.least_gaps[some, 0] * _RINGS_A_UNIT + (scene.holder[some] < 0), _N_RINGS - 1).astype(int)
     sums, occupied = np.zeros((3, *shape)), np.flatnonzero(np.bincount(cell))
-    for total, values in zip(sums, (1, _versus(ratios[types[cell], scene.gene[some]], 1)), strict=False):
+    for total, values in zip(sums, (1, _versus.py_func(ratios[types[cell], scene.gene[some]], 1)), strict=False):
         total.flat = np.bincount(types[cell] * _N_RINGS + ring, weight * values, total.size)
     discs = (scene.radii[occupied, None] + np.arange(_N_RINGS) / _RINGS_A_UNIT) ** 2
     np.add.at(sums[2], types[occupied], np.diff(discs, prepend=0))
     pooled = sums.sum(axis=1, keepdims=True)
     counts, fits, areas = np.concatenate([sums + _RING_PRIOR * pooled, pooled], axis=1) + 1e-3
     density, shares = counts / areas, counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
-    return np.stack([_versus(density, density[:, :1]), shares, fits / (counts + 10)], axis=-1)
+    return np.stack([_versus.py_func(density, density[:, :1]), shares, fits / (counts + 10)], axis=-1)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True, fastmath=True)
 def _at(raster: np.ndarray, x: float, y: float) -> float:
     return raster[min(max(int(x * PIXELS), 0), raster.shape[0] - 1), min(max(int(y * PIXELS), 0), raster.shape[1] - 1)]
 
@@ -102,7 +102,7 @@ def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -
     return sums
 
 
-@kernel(fastmath=True, error_model="numpy")
+@kernel(inline="always")
 def _describe_cell(
     scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, cell: int, tally: np.ndarray, out: np.ndarray
 ) -> int:
@@ -219,12 +219,14 @@ def _describe_cell(
     return row
 
 
-@kernel
+@kernel(fastmath=True, error_model="numpy")
 def describe(scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, first: int, end: int) -> np.ndarray:
     """The features of each pair of a `wanted` molecule and a cell from `first` to `end`."""
     out = np.empty((pairs.starts[end] - pairs.starts[first], N_FEATURES), np.float32)
     tally, row = np.zeros(len(last.overall)), 0
     for cell in range(first, end):
-        if wanted[pairs.molecule[pairs.starts[cell] : pairs.starts[cell + 1]]].any():
-            row += _describe_cell(scene, pairs, last, wanted, cell, tally, out[row:])
+        for pair in range(pairs.starts[cell], pairs.starts[cell + 1]):
+            if wanted[pairs.molecule[pair]]:
+                row += _describe_cell(scene, pairs, last, wanted, cell, tally, out[row:])
+                break
     return out[:row]

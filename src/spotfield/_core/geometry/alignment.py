@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+from scipy import fft, ndimage
 from scipy.spatial import KDTree
 
 # Chance reaches about 3 at one placement, and about 6 at the best of the millions that are searched. The few that
@@ -89,6 +89,13 @@ def _pixel_for(radius: float, *boxes: np.ndarray) -> float:
 def _score(products: np.ndarray, squares: np.ndarray) -> np.ndarray:
     # The 10 keeps a few shared pixels, and the rounding of the transforms, from scoring.
     return products / np.sqrt(np.maximum(squares, 0) + 10) / _NEIGHBOURS_AGREE
+
+
+def _convolved(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """As `scipy.signal.fftconvolve`, whose module takes longer to import than the whole check."""
+    height, width = np.add(first.shape, second.shape) - 1
+    shape = fft.next_fast_len(height, real=True), fft.next_fast_len(width, real=True)
+    return fft.irfft2(fft.rfft2(first, shape) * fft.rfft2(second, shape), shape)[:height, :width]
 
 
 class Alignment:
@@ -180,13 +187,11 @@ class Alignment:
         return float(_SCALES[np.abs(_score(values.sum(axis=1), (values**2).sum(axis=1) / apart)).argmax()])
 
     def _best_shift(self, scale: float, turn: np.ndarray) -> Move:
-        from scipy.signal import fftconvolve
-
         box = np.sort(scale * self._cells_box @ turn.T, axis=0)
         molecules = self._texture(_pixel_for(scale * self._radius, self._box, box))
         places = scale * _thinned(self._centres, _DRAWN_CELLS) @ turn.T
         cells = _Texture.of(places, _thinned(self._radii, _DRAWN_CELLS), box, molecules.pixel)
-        products, squares = (fftconvolve(molecules.values**n, cells.values[::-1, ::-1] ** n) for n in (1, 2))
+        products, squares = (_convolved(molecules.values**n, cells.values[::-1, ::-1] ** n) for n in (1, 2))
         scores = np.abs(_score(products, squares))
         shifts = [
             (np.arange(n) - n_cells + 1) * cells.pixel + offset

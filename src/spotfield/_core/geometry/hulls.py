@@ -43,7 +43,7 @@ def _stretch(hulls: np.ndarray, coords: np.ndarray, owner: np.ndarray) -> None:
                 hull[k] = max(hull[k], x * DIRECTIONS[0, k] + y * DIRECTIONS[1, k])
 
 
-@kernel(fastmath=True, inline="always")
+@kernel(fastmath=True, forceinline=True)
 def distance_to(hulls: np.ndarray, index: int, x: float, y: float) -> float:
     """From a place to a float32 hull, to within 2%; negative inside."""
     distance = np.float32(-1e9)

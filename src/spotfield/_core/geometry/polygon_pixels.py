@@ -1,19 +1,29 @@
 """The pixels whose centres lie in polygons."""
 
+from collections.abc import Callable
+
 import numpy as np
 import shapely
 
+from spotfield._core.geometry.polygons import rings_of
 
-def pixels_in(polygons: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Polygon, row and column of each pixel of a grid in each polygon, given in pixels. Polygons may overlap.
+
+def pixels_in(
+    polygons: np.ndarray, to_pixels: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Polygon, row and column of each pixel of a grid in each polygon. Polygons may overlap.
 
     One that is too small to hold a pixel's centre gets the pixel under it.
     """
-    parts, polygon_of_part = shapely.get_parts(polygons, return_index=True)
-    rings, part_of_ring = shapely.get_rings(parts, return_index=True)
-    vertices, ring = shapely.get_coordinates(rings, return_index=True)
-    first = np.flatnonzero(ring[:-1] == ring[1:])
-    owner = polygon_of_part[part_of_ring[ring[first]]]
+    parts, polygon_of_part = polygons, np.arange(len(polygons))
+    if (shapely.get_type_id(polygons) != shapely.GeometryType.POLYGON).any():
+        parts, polygon_of_part = shapely.get_parts(polygons, return_index=True)
+        is_flat = shapely.get_type_id(parts) == shapely.GeometryType.POLYGON
+        parts, polygon_of_part = parts[is_flat], polygon_of_part[is_flat]
+    vertices, ring_starts, first_rings = rings_of(parts)
+    vertices = to_pixels(vertices)
+    ring, first = _expand(ring_starts[:-1], np.maximum(ring_starts[1:] - 1, ring_starts[:-1]))
+    owner = np.repeat(polygon_of_part, np.diff(first_rings))[ring]
     (x0, y0), (x1, y1) = vertices[first].T, vertices[first + 1].T
 
     # Each edge crosses the centre lines of some rows; sorted along a row, crossings pair up into runs.
@@ -28,6 +38,7 @@ def pixels_in(polygons: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray,
 
     missed = np.flatnonzero(np.bincount(owners, minlength=len(polygons)) == 0)
     places, index = shapely.get_coordinates(shapely.point_on_surface(polygons[missed]), return_index=True)
+    places = to_pixels(places)
     on_grid = ((places >= 0) & (places < shape[::-1])).all(axis=1)
     x, y = places[on_grid].astype(np.int64).T
     return np.append(owners, missed[index[on_grid]]), np.append(rows, y), np.append(columns, x)

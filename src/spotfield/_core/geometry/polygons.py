@@ -9,7 +9,7 @@ from spotfield._core.runtime.sorting import sort_into_bins
 _BIN = 4.0
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def ring_holds(ring: np.ndarray, x: float, y: float) -> bool:
     """Whether the ring of (x, y) vertices, open or closed, holds the place, by the even-odd rule."""
     inside = False

@@ -62,7 +62,7 @@ def _rays_in(hulls: np.ndarray) -> np.ndarray:
     return lengths
 
 
-@kernel(inline="always", error_model="numpy")
+@kernel(forceinline=True, error_model="numpy")
 def _remoteness(distance: float, core: float, rim: float) -> float:
     """-1 at a star's centre, 0 on its core and 1 on its rim."""
     return (distance - core) / (rim - core if distance > core else core)

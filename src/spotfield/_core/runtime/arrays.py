@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import sparse
 
 _BLOCK_VALUES = 1 << 20
 
@@ -11,6 +12,11 @@ def row_blocks(n_rows: int, n_columns: int) -> Iterator[slice]:
     """Runs of rows that hold about a million values."""
     step = max(16, _BLOCK_VALUES // max(1, n_columns))
     return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def largest_columns(matrix: sparse.csr_matrix | sparse.csr_array) -> np.ndarray:
+    """Each row's `argmax`. SciPy's own loops over the rows in Python."""
+    return np.concatenate([matrix[rows].toarray().argmax(axis=1) for rows in row_blocks(*matrix.shape)])
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:

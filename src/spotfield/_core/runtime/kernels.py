@@ -14,15 +14,19 @@ _OUR_IMPORT = re.compile(rb"^from spotfield\.([\w.]+) import", re.MULTILINE)
 
 
 def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Compile a serial function that releases the GIL. `options` are those of `numba.njit`."""
+    """Compile a serial function that releases the GIL. `options` are those of `numba.njit`.
+
+    Assigning an array to a slice, and ``inline="always"``, each take seconds to compile.
+    """
     if function is None:
         return partial(kernel, **options)
     # numba checks only the kernel's own file, but it names the cached code after the function.
     function.__qualname__ += f"_{_sources_hash(function.__module__.removeprefix('spotfield.'))}"
+    options |= {"nogil": True, "no_cfunc_wrapper": True}  # no kernel is called from C
     try:
-        return numba.njit(function, nogil=True, cache=True, **options)
+        return numba.njit(function, cache=True, **options)
     except RuntimeError:  # no folder can hold the cache
-        return numba.njit(function, nogil=True, **options)
+        return numba.njit(function, **options)
 
 
 @cache

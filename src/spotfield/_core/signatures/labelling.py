@@ -42,7 +42,9 @@ def _choose(
     evidence, own = np.empty_like(priors), np.zeros(len(table), np.float32)
     without = np.full(len(priors) + LANES, -3e38, np.float32)
     for unit, old in enumerate(labels):
-        evidence[:], depth = priors, np.float32(0)
+        depth = np.float32(0)
+        for state in range(len(priors)):
+            evidence[state] = priors[state]
         for at in range(starts[unit], starts[unit + 1]):
             gene, count = genes[at], counts[at]
             depth += count

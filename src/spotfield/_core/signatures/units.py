@@ -139,7 +139,7 @@ def _rasterise(coords: np.ndarray, counts: np.ndarray, size: float) -> tuple[np.
     return pixels, first, image.reshape((shape[0], shape[1], shape[2]))
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _claim_ball(owner: np.ndarray, nearest: np.ndarray, unit: int, z: float, y: float, x: float) -> None:
     """Give a unit the pixels within a spacing of it that have no nearer one."""
     reach = _PIXELS_A_SPACING

@@ -1,5 +1,6 @@
 """Does this segmentation belong to these molecules? Every form is judged by its segments' hulls."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.segmentation import cell_ids
 from spotfield._elements.segmentation.from_elements import ElementSource
+from spotfield._elements.store.fingerprints import fingerprint_of
 
 # In pixels, segments are wide and molecules are few. Cells that are truly this wide in µm hold more than this a µm².
 _WIDE_SEGMENT, _THIN_DENSITY = 25.0, 0.25
@@ -23,6 +25,9 @@ _TWIN_DISTANCE, _TWIN_SAMPLE = 0.3, 5000
 # Of a real slide's own cells, at most 1% lie off the tissue.
 _OFF_TISSUE = 0.1
 _FEWEST_MOLECULES = 200
+
+# The content fingerprints of the last molecules and cells that fitted. Several steps in a row read the same.
+_passed: deque[str] = deque(maxlen=64)
 
 
 def filled(hulls: np.ndarray) -> np.ndarray:
@@ -66,7 +71,8 @@ def check_not_pixels(hulls: np.ndarray, tiles: Tiles, source: str) -> None:
 def check_elements(elements: Sequence[ElementSource], tiles: Tiles) -> None:
     """Refuse shapes or labels that lie on the molecules only after some move, or not at all."""
     molecules, hulls = tiles.sample["coords"], filled(np.concatenate([one.hulls for one in elements]))
-    if not len(hulls):
+    pair = fingerprint_of(molecules, hulls, [[len(one.hulls), one.plane_areas] for one in elements], tiles.fingerprint)
+    if not len(hulls) or pair in _passed:
         return
     source = listed([one.key for one in elements], 3)
     alignment = Alignment(molecules, centres_of(hulls), radii_of(hulls))
@@ -84,6 +90,7 @@ def check_elements(elements: Sequence[ElementSource], tiles: Tiles) -> None:
     for one in elements:
         if one.plane_areas is not None and len(one.plane_areas) > 1 and len(own := filled(one.hulls)):
             _check_planes(one.plane_areas, tiles.sample["plane"][_among(own, tiles)], one.key)
+    _passed.append(pair)
 
 
 def _among(hulls: np.ndarray, tiles: Tiles) -> np.ndarray:

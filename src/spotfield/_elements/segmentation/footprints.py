@@ -1,6 +1,7 @@
 """The pixels of a class map that lie under each cell of a table, whether the cells are shapes or labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,9 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.patches import Patches
 from spotfield._core.geometry.polygon_pixels import pixels_in
+from spotfield._core.runtime.arrays import largest_columns
 from spotfield._core.runtime.checks import listed
+from spotfield._core.runtime.cores import n_cores, on_cores
 from spotfield._elements.maps.class_maps import ClassMap
 from spotfield._elements.maps.masks import outlines
 from spotfield._elements.points.batches import as_text
@@ -24,10 +27,12 @@ from spotfield._elements.store.keys import resolve
 from spotfield._elements.store.lookup import lookup
 from spotfield._elements.store.rasters import finest
 
-_PIXELS_AT_ONCE, _SHAPES_AT_ONCE = 1_000_000, 20_000
+_PIXELS_AT_ONCE = 500_000
 
 #: Rows of the table, and for each a pixel's position in the flattened map.
 Pixels = tuple[np.ndarray, np.ndarray]
+#: A map's classes, and any scores.
+Layer = tuple[np.ndarray | Patches, Patches | None]
 
 
 def linked_table(sdata: SpatialData, table_key: str) -> AnnData:
@@ -68,32 +73,51 @@ def footprints(sdata: SpatialData, table_key: str, class_map: ClassMap) -> Itera
 
 
 def classes_under_cells(
-    sdata: SpatialData, table_key: str, class_map: ClassMap, classes: np.ndarray | Patches, score: Patches | None = None
-) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """Cells by classes, background first: how many of a cell's pixels have the class, and the sum of their scores."""
-    shape = (sdata.tables[table_key].n_obs, int(classes.max()) + 1)
-    keys, counts, sums = [], [], []
-    for rows, pixels in footprints(sdata, table_key, class_map):
-        index, distinct = pd.factorize(rows * shape[1] + classes.take(pixels))
-        keys.append(distinct)
-        counts.append(np.bincount(index))
-        sums.append(counts[-1] * np.nan if score is None else np.bincount(index, score.take(pixels)))
-    where = np.divmod(np.concatenate(keys), shape[1])
-    return sparse.csr_array((np.concatenate(counts), where), shape), sparse.csr_array(
-        (np.concatenate(sums), where), shape
-    )
+    sdata: SpatialData, table_key: str, class_map: ClassMap, layers: Sequence[Layer]
+) -> list[tuple[sparse.csr_array, sparse.csr_array]]:
+    """For each layer on the map's grid, as cells by classes from background: the pixels, and their summed scores."""
+    n_classes = [int(classes.max()) + 1 for classes, _ in layers]
+
+    def tally(number: int, rows: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, ...]:
+        classes, score = layers[number]
+        index, distinct = pd.factorize(rows * n_classes[number] + classes.take(pixels))
+        counts = np.bincount(index)
+        return distinct, counts, counts * np.nan if score is None else np.bincount(index, score.take(pixels))
+
+    parts = [
+        on_cores(partial(tally, rows=rows, pixels=pixels), range(len(layers)))
+        for rows, pixels in footprints(sdata, table_key, class_map)
+    ]
+    found = []
+    for width, own in zip(n_classes, zip(*parts, strict=True), strict=True):
+        keys, counts, sums = map(np.concatenate, zip(*own, strict=True))
+        where, shape = np.divmod(keys, width), (sdata.tables[table_key].n_obs, width)
+        found.append((sparse.csr_array((counts, where), shape), sparse.csr_array((sums, where), shape)))
+    return found
+
+
+def commonest_classes(pixels: sparse.csr_array, scores: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """From `classes_under_cells`: each cell's class from 1, or 0 if it has none; and the mean score of that class."""
+    pixels.data[pixels.indices == 0] = 0
+    best, cells = largest_columns(pixels), np.arange(pixels.shape[0])
+    most = pixels[cells, best]
+    return best * (most > 0), np.where(most > 0, scores[cells, best] / np.maximum(most, 1), np.nan)
 
 
 def _under_shapes(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
     cells = pd.Index(map(as_text, ids)).get_indexer(list(map(as_text, element.index)))
-    listed_rows = np.flatnonzero(cells >= 0)
-    for start in range(0, len(listed_rows), _SHAPES_AT_ONCE):
-        rows = listed_rows[start : start + _SHAPES_AT_ONCE]
-        polygons = shapely.transform(outlines(element.iloc[rows]), lambda coords: apply(to_pixels, coords))
-        batch = np.cumsum(np.nan_to_num(shapely.area(polygons)).clip(50, np.prod(shape))) // _PIXELS_AT_ONCE
-        for some in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(batch)) + 1):
-            owners, y, x = pixels_in(polygons[some], shape)
-            yield cells[rows[some]][owners], y * shape[1] + x
+    rows = np.flatnonzero(cells >= 0)
+    polygons = outlines(element.iloc[rows])
+    areas = np.nan_to_num(shapely.area(polygons)) * abs(np.linalg.det(to_pixels[:2, :2]))
+    batch = np.cumsum(areas.clip(50, np.prod(shape))) // _PIXELS_AT_ONCE
+    batches = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(batch)) + 1)
+
+    def under(some: np.ndarray) -> Pixels:
+        owners, y, x = pixels_in(polygons[some], partial(apply, to_pixels), shape)
+        return cells[rows[some]][owners], y * shape[1] + x
+
+    for start in range(0, len(batches), n_cores()):
+        yield from on_cores(under, batches[start : start + n_cores()])
 
 
 def _under_labels(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:

@@ -56,10 +56,12 @@ def expose(
     if len(chosen):
         ranks = np.arange(min(_NEIGHBORS + 1, len(seen))) + 1
         nearest = seen[cKDTree(census.centres[seen]).query(census.centres[chosen], ranks)[1]]
-    sources, far, near = _shares(starts, molecules.coords[rows], chosen, nearest, lineages, *census)
+    sources, far, near = _shares(
+        starts, molecules.coords[rows], chosen, nearest, lineages, lineages[seen].max(initial=0) + 1, *census
+    )
     weight = molecules.counts[rows].astype(np.float32)
-    z = molecules["depth"][rows] if "depth" in molecules.columns else np.zeros(len(rows), np.float32)
-    by_molecule = molecules.genes[rows], weight, _heights(starts, z), near
+    heights = _heights(starts, molecules["depth"][rows]) if "depth" in molecules.columns else np.zeros_like(weight)
+    by_molecule = molecules.genes[rows], weight, heights, near
     return Exposed(np.diff(starts), lineages[chosen], sources, far, *by_molecule), chosen, rows
 
 
@@ -70,13 +72,14 @@ def _shares(
     cells: np.ndarray,
     nearest: np.ndarray,
     lineages: np.ndarray,
+    n_lineages: int,
     sizes: np.ndarray,
     centres: np.ndarray,
     variances: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     sources, far = np.empty((len(cells), SOURCES), np.int32), np.zeros((len(cells), SOURCES), np.float32)
     near, totals = np.zeros((len(places), SOURCES), np.float32), np.full(len(places), 1e-20, np.float32)
-    n_lineages, ndim = lineages[nearest.ravel()].max() + 1 if len(cells) else 1, places.shape[1]
+    ndim = places.shape[1]
     present, slots = np.zeros(n_lineages), np.zeros(n_lineages, np.int64)
     for row, cell in enumerate(cells):
         present[:], slots[:], sources[row] = 0, -1, lineages[cell]
@@ -110,12 +113,11 @@ def _shares(
     return sources, far, near
 
 
-@kernel
 def _heights(starts: np.ndarray, z: np.ndarray) -> np.ndarray:
-    heights = np.zeros(len(z), np.float32)
-    for cell in range(len(starts) - 1):
-        own = z[starts[cell] : starts[cell + 1]]
-        spread = own.std()
-        if own.max() > own.min() and np.isfinite(spread):
-            heights[starts[cell] : starts[cell + 1]] = (own - own.mean()) / spread
-    return heights
+    lengths = np.diff(starts)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return np.repeat(np.add.reduceat(values, starts[:-1], dtype=float) / lengths, lengths)
+
+    offsets = z - means(z)
+    return np.nan_to_num(offsets / np.sqrt(means(offsets**2) + 1e-9)).astype(np.float32)

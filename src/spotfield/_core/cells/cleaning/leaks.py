@@ -50,7 +50,7 @@ class Leaks(NamedTuple):
         return self._replace(**{name: getattr(self, name).take(genes, axis=-1) for name in by_gene})
 
 
-@kernel(fastmath=True, inline="always")
+@kernel(fastmath=True, forceinline=True)
 def height_bin(height: float) -> int:
     """A position in `Leaks.by_height`."""
     return min(int(abs(height) / _HEIGHT_STEP), _HEIGHTS - 1)
@@ -90,8 +90,9 @@ def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.n
                 sums[slot, 1, 0] += before * near_odds[slot]
                 sums[slot, 1, 1] += before * far_odds[slot]
         for slot in range(n_sources):
-            for kind, channel in np.ndindex(2, 2):
-                by_rate[kind, target, sources[cell, slot], channel] += sums[slot, kind, channel]
+            for kind in range(2):
+                for channel in range(2):
+                    by_rate[kind, target, sources[cell, slot], channel] += sums[slot, kind, channel]
         at += lengths[cell]
     return seen, by_gene, by_rate, at_height
 
