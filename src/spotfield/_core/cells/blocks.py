@@ -14,6 +14,7 @@ from spotfield._core.geometry.hulls import N_DIRECTIONS, bounds_of, centres_of, 
 from spotfield._core.geometry.stars import N_RAYS, extents_of
 from spotfield._core.molecules.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, task
@@ -31,10 +32,16 @@ _SIDES = 450.0, 2000.0
 OUTCOME_BYTES = 100_000_000
 
 
+@kernel
 def sub_ticks(coords: np.ndarray) -> np.ndarray:
     """What tiling rounds off x and y. Carried as the column ``fine``, it settles on which side of an edge they lie."""
-    ticks = np.nan_to_num(coords[:, :2], posinf=0, neginf=0) * TICKS_PER_MICRON
-    return np.minimum((ticks - np.floor(ticks)) * 2**16, 2**16 - 1).astype(np.uint16).view(np.uint32).ravel()
+    fine = np.zeros((len(coords), 2), np.uint16)
+    for row in range(len(coords)):
+        for axis in range(2):
+            ticks = coords[row, axis] * TICKS_PER_MICRON
+            if np.isfinite(ticks):
+                fine[row, axis] = min((ticks - np.floor(ticks)) * 2**16, 2**16 - 1)
+    return fine.reshape(-1).view(np.uint32)
 
 
 def exact_coords(molecules: Molecules) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import cKDTree
 
-from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.arrays import frequencies, row_blocks
+from spotfield._core.runtime.cores import n_cores, on_cores
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import LANES, lanes_of, load, log, multiply_add, splat, store
 from spotfield._core.runtime.threads import serial_blas
@@ -38,22 +39,22 @@ class Profiles(NamedTuple):
     ratios: np.ndarray  #: types by genes: frequencies cleaned of admixture, over `overall`
     log_priors: np.ndarray  #: by type
 
-    def likeliest(self, counts: sparse.csr_matrix, neighbors: np.ndarray) -> np.ndarray:
-        """Each cell's type, given that some of its molecules are those of its `neighbors`."""
+    def likeliest(self, counts: sparse.csr_matrix, neighbors: np.ndarray, first: int = 0) -> np.ndarray:
+        """The types of the cells from `first` on, given that some of their molecules are those of their `neighbors`."""
         table = lanes_of(((1 - _ADMIXED) * self.ratios * self.overall).T, 1.0)
-        evidence = _log_likelihoods(counts.indptr, counts.indices, counts.data, neighbors, table)
+        evidence = _log_likelihoods(counts.indptr, counts.indices, counts.data, first, neighbors, table)
         return (evidence[:, : len(self.ratios)] + self.log_priors).argmax(axis=1)
 
 
-def neighbors_of(centres: np.ndarray) -> np.ndarray:
+def neighbors_of(centres: np.ndarray, n_threads: int = 1) -> np.ndarray:
     """For each cell, the nearest others. Where there are too few, the cell itself fills in."""
-    nearest = cKDTree(centres).query(centres, np.arange(_NEIGHBORS) + 2)[1]
+    nearest = cKDTree(centres).query(centres, np.arange(_NEIGHBORS) + 2, workers=n_threads)[1]
     return np.where(nearest < len(centres), nearest, np.arange(len(centres))[:, None])
 
 
 @kernel
 def _log_likelihoods(
-    starts: np.ndarray, genes: np.ndarray, counts: np.ndarray, neighbors: np.ndarray, table: np.ndarray
+    starts: np.ndarray, genes: np.ndarray, counts: np.ndarray, first: int, neighbors: np.ndarray, table: np.ndarray
 ) -> np.ndarray:
     n_genes, width = table.shape
     evidence, around = np.zeros((len(neighbors), width), np.float32), np.zeros(n_genes, np.float32)
@@ -63,7 +64,7 @@ def _log_likelihoods(
             for at in range(starts[other], starts[other + 1]):
                 around[genes[at]] += counts[at]
                 total += counts[at]
-        for at in range(starts[cell], starts[cell + 1]):
+        for at in range(starts[first + cell], starts[first + cell + 1]):
             admixed = splat(_ADMIXED * around[genes[at]] / total)
             for lane in range(0, width, LANES):
                 logs, slot = log(load(table, genes[at] * width + lane) + admixed), cell * width + lane
@@ -131,5 +132,7 @@ def fit_profiles(
 
 def cluster_cells(profiles: Profiles, counts: sparse.csr_matrix, centres: np.ndarray) -> np.ndarray:
     """Each cell's type, numbered from the commonest; -1 for a cell with no molecule."""
-    labels, filled = profiles.likeliest(counts, neighbors_of(centres)), np.diff(counts.indptr) > 0
+    neighbors, filled = neighbors_of(centres, n_cores()), np.diff(counts.indptr) > 0
+    parts = row_blocks(len(centres), 4 * len(profiles.ratios))
+    labels = np.concatenate(on_cores(lambda rows: profiles.likeliest(counts, neighbors[rows], rows.start), parts))
     return number_by_size(np.where(filled, labels, -1))

@@ -7,6 +7,7 @@ from scipy.spatial import cKDTree
 
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
 from spotfield._core.runtime.arrays import row_blocks
+from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.kernels import kernel
 
 N_RAYS = 32
@@ -34,15 +35,20 @@ def extents_of(coords: np.ndarray, owner: np.ndarray, centres: np.ndarray) -> np
 def outlines_of(hulls: np.ndarray, extents: np.ndarray) -> np.ndarray:
     """Polygons around the `hulls` that follow the `extents` from their centres, and give way to each other."""
     centres, cores, stars = centres_of(hulls), np.empty_like(extents), np.empty_like(extents)
-    for rows in row_blocks(*extents.shape):
+    tree, polygons = cKDTree(centres, balanced_tree=False), np.empty(len(hulls), object)
+
+    def draw(rows: slice) -> None:
         cores[rows] = _rays_in(hulls[rows] - reach_of(centres[rows]) + _MARGIN)
         closed = ndimage.grey_closing(np.maximum(extents[rows], cores[rows]), (1, _LEAST_BAY), mode="wrap")
         stars[rows] = np.maximum(ndimage.gaussian_filter1d(closed, 0.8, mode="wrap"), cores[rows] + _MARGIN)
-    tree, polygons = cKDTree(centres), np.empty(len(hulls), object)
-    for rows in row_blocks(*extents.shape):
+
+    def settle(rows: slice) -> None:
         rivals = tree.query(centres[rows], np.arange(_RIVALS + 1) + 1)[1]
         lengths = _give_way(centres, cores, stars, rows.start, rivals)
         polygons[rows] = shapely.polygons(_on_grid(centres[rows], lengths))
+
+    for step in draw, settle:
+        on_cores(step, row_blocks(len(hulls), 4 * N_RAYS))
     return polygons
 
 
