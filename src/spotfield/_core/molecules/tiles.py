@@ -241,6 +241,7 @@ def tile_rows(
 
     `check` sees the batches' summaries before the costly half starts, and must refuse an input with no used row.
     """
+    release_freed()
     pieces_spool, shards_spool = Spool(), Spool()
     splitting = [task(_split, batch, spool=pieces_spool) for batch in batches]
     splits, summaries = keep_and_report(splitting, "Reading molecules")
