@@ -9,7 +9,7 @@ from spatialdata import SpatialData
 
 from spotfield import get
 from spotfield._core.runtime.arrays import frequencies, standardize
-from spotfield._core.type_map.calibration import _SOUND_FIT
+from spotfield._core.type_map.calibration import SOUND_FIT
 from spotfield._core.vectors.markers import profile_scores, top_markers
 from spotfield._elements.maps.class_pixels import class_names
 from spotfield._elements.maps.type_maps import in_tree_order
@@ -125,7 +125,7 @@ def measure_types(sdata: SpatialData, types: list[CellType], surveys: list[Surve
         one.contamination = foreign.get(one.name, np.nan)
         doubts = {
             "not in the reference": not one.known,
-            "fits the reference poorly": one.known and one.fit < _SOUND_FIT,
+            "fits the reference poorly": one.known and one.fit < SOUND_FIT,
             "low mean score": one.score < _LOW_SCORE and is_probability(surveys[0].sample),
             "no marker of its own": bool(one.markers) and all(marker.fold < _LEAST_FOLD for marker in one.markers),
         }

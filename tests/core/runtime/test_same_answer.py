@@ -29,6 +29,7 @@ def analyse(sdata):
     sf.tl.ssam(sdata)
     sf.tl.ssam(sdata, flavor="paper", key_added="paper")
     sf.tl.sparcle(sdata)
+    sf.tl.decontaminate(sdata)
     return sdata
 
 
@@ -40,6 +41,8 @@ def outcome(sdata):
         "gene": sdata["vector_field"][3].to_numpy(),
         "maxima": sdata["maxima_table"].X.toarray(),
         "counts": sdata["sparcle_table"].X.toarray(),
+        "clean counts": sdata["decontaminated_table"].X.toarray(),
+        "contamination": sdata["decontaminated_table"].obs["contamination"].to_numpy(),
         "cells": transcripts["sparcle_cell"].astype(object).fillna("").to_numpy(str),
         "probabilities": transcripts["sparcle_probability"].to_numpy(float),
     }

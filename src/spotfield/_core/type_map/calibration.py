@@ -26,7 +26,7 @@ STATE_SIGNS = ("constant", "separation", "dispersion", "drift")
 _EIGHT_BITS = np.uint32(0xFFFF8000)  # of a float's digits. The others are noise, and would triple a stored score
 _CELL_AREA = 100.0  # µm²
 _MOST_FITTED = 1.25, 0.3  # the largest dispersion and drift of a slide in the fit, past which nothing is known
-_SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
+SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
 
 
 @cache
@@ -74,7 +74,7 @@ class Calibration(NamedTuple):
     def of(cls, signs: np.ndarray, fits: np.ndarray | float, *, sharpen: bool) -> "Calibration":
         """From `state_signs`, and how well the reference type that names each state `fits` it."""
         fitted = _weights()["sharpened" if sharpen else "one pass"]
-        ceilings = expit(signs @ [fitted[name] for name in STATE_SIGNS]) * np.minimum(fits / _SOUND_FIT, 1) ** 2
+        ceilings = expit(signs @ [fitted[name] for name in STATE_SIGNS]) * np.minimum(fits / SOUND_FIT, 1) ** 2
         weights = np.array([fitted[name] for name in PIXEL_SIGNS[sharpen]], np.float32)
         return cls(weights, fitted["offset"], np.append(0, ceilings).astype(np.float32))
 
