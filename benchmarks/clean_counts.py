@@ -75,7 +75,7 @@ def show_t_cells(label, table):
         sc.pp.log1p(cells)
         sc.tl.rank_genes_groups(cells, "place", groups=["acini"], method="t-test", rankby_abs=True)
         top = list(sc.get.rank_genes_groups_df(cells, "acini")["names"][:10])
-        print(f"  T cells of acini against stroma, {when}: {' '.join(top)}")
+        print(f"  T cells of acini against stroma, {when}: {' '.join(top)} ({theirs[top].sum()} markers)")
     show(f"{label}: neighbours' markers among those ten", theirs[top].sum(), "<= 0")
 
 
