@@ -52,7 +52,7 @@ def reference(name):
 
     if name == "ca1":
         return sf.datasets.ca1_reference(DATA)
-    file = PANCREAS / "reference_pancreas.csv" if name == "pancreas" else DATA / f"seqfish_{name}" / "reference.csv"
+    file = PANCREAS / "reference_pancreas.csv" if name == "pancreas" else DATA / "seqfish_embryo1" / "reference.csv"
     return sf.io.read_signatures(file)
 
 

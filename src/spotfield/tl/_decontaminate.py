@@ -123,7 +123,7 @@ def decontaminate(
             record.contents, record.model = contents, {"lineages": np.array(names), "before": shares, "after": left}
             table = _clean_table(part, before, after, by_source, model.lineages, names)
             store(sdata, key, record, table, elements, content=table.obs["contamination"].to_numpy())
-            logger.info(f"{_STEP}: removed {1 - after.sum() / before.sum():.0%}, among {len(names)} lineages")
+            logger.info(f"{_STEP}: removed {1 - after.data.sum() / before.data.sum():.0%}, among {len(names)} lineages")
 
 
 def _sources_and_keys(sdata: SpatialData, table_key: Keys, key_added: str | Sequence[str]) -> tuple[list, list[str]]:

@@ -35,6 +35,8 @@ def _add_by_cell(
 
 def depths(counts: sparse.csr_matrix) -> np.ndarray:
     """The molecules of each row."""
+    if counts.dtype == np.int32:  # SciPy's sum would first widen all of them
+        return (counts @ np.ones(counts.shape[1], np.int32)).astype(np.int64)
     return np.asarray(counts.sum(axis=1)).ravel()
 
 

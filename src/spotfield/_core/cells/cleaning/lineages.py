@@ -43,7 +43,8 @@ def _likeliest(counts: sparse.csr_matrix, known: sparse.csr_matrix, labels: np.n
     def choose(rows: slice) -> np.ndarray:
         return (counts[rows].astype(np.float32) @ table + priors).argmax(axis=1)
 
-    return np.concatenate(on_cores(choose, row_blocks(counts.shape[0], len(sizes))))
+    width = len(sizes) + counts.nnz // counts.shape[0]
+    return np.concatenate(on_cores(choose, row_blocks(counts.shape[0], width)))
 
 
 def _fine_clusters(counts: sparse.csr_matrix, sample: CellSample, rng: np.random.Generator) -> np.ndarray:
@@ -107,7 +108,9 @@ def _lineages_of(
     labels = groups[sample.rows[used]]
     halves = labels + n * (np.arange(len(used)) % 2)
     pooled = label_sums(counts[sample.rows[used]], halves)
-    around = (one_hot(halves).T @ sample.around[used] @ counts).toarray()
+    # In the type of the counts, or SciPy would convert a copy of them all.
+    neighbors = (one_hot(halves).T @ sample.around[used]).tocsr().astype(counts.dtype)
+    around = (neighbors @ counts).toarray().astype(float)
 
     raw, met = frequencies(pooled + 0.01), frequencies(around + 0.01)
     shares = np.minimum(anchored_shares(raw, met, _ANCHOR_SHARE), _MOST_FOREIGN)
