@@ -106,7 +106,7 @@ def name_types(samples: list[Sample], profiles: pd.DataFrame) -> list[CellType]:
     return types
 
 
-def measure_types(sdata: SpatialData, types: list[CellType], surveys: list[Survey]) -> None:
+def measure_types(types: list[CellType], surveys: list[Survey]) -> None:
     """Add how much there is of each type, and what speaks against it."""
     names = [one.name for one in types]
     pixels = pd.DataFrame([survey.pixels for survey in surveys]).reindex(columns=names).fillna(0)

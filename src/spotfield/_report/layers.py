@@ -56,8 +56,8 @@ def sample_layers(
     }
 
 
-def _packed(data: bytes, strategy: int = zlib.Z_RLE) -> str:
-    packer = zlib.compressobj(strategy=strategy)
+def _packed(data: bytes) -> str:
+    packer = zlib.compressobj(strategy=zlib.Z_RLE)
     return base64.b64encode(packer.compress(data) + packer.flush()).decode()
 
 

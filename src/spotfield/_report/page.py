@@ -75,7 +75,7 @@ def _explored(sdata: SpatialData, samples: list[Sample]) -> dict[str, Any]:
     genes = list(dict.fromkeys(gene for one in types for gene in one.genes))
     genes = genes if any(sample.field for sample in samples) else []
     surveys = survey(sdata, samples, genes)
-    classes.measure_types(sdata, types, surveys)
+    classes.measure_types(types, surveys)
     domains = classes.describe_domains(sdata, surveys, types)
     names = [one.name for one in types], [one.name for one in domains]
     data = {

@@ -17,7 +17,7 @@ from spatialdata import SpatialData
 from spotfield._core.geometry.grid import Window
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import colors_for, read_class_map, stored_colors
-from spotfield._elements.maps.masks import outlines
+from spotfield._elements.maps.masks import mended, outlines
 from spotfield._elements.points.batches import as_text
 from spotfield._elements.store.frame import apply, matrices, shared_system
 from spotfield._elements.store.freshness import check_fresh
@@ -98,10 +98,7 @@ def write_collection(file: Path, kind: str, members: Iterable[str]) -> None:
 
 def valid_polygons(geometries: np.ndarray, matrix: np.ndarray, decimals: int) -> np.ndarray:
     """Flat geometries, moved and rounded. One that crosses itself is mended, and one with no area comes out empty."""
-    placed = shapely.transform(geometries, lambda coords: apply(matrix, coords).round(decimals))
-    invalid = ~shapely.is_valid(placed)
-    placed[invalid] = shapely.make_valid(placed[invalid], method="structure", keep_collapsed=False)
-    return placed
+    return mended(shapely.transform(geometries, lambda coords: apply(matrix, coords).round(decimals)))
 
 
 def _as_json(features: Features, matrix: np.ndarray) -> Iterator[str]:

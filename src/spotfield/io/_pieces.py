@@ -16,7 +16,7 @@ from spotfield.io._text import TextTable
 from spotfield.io._values import narrowest, to_numbers
 
 PIECE_ROWS = 2_000_000
-_ROW_NUMBERS = "__null_dask_index__"
+ROW_NUMBERS = "__null_dask_index__"
 #: The column in which pandas keeps an index that has no name.
 SAVED_INDEX = "__index_level_0__"
 
@@ -58,7 +58,7 @@ def parquet_files(path: Path) -> list[Path]:
 
 def parquet_names(file: Path) -> list[str]:
     with read_as(file, "parquet"):
-        return [name for name in pq.read_schema(file).names if name != _ROW_NUMBERS]
+        return [name for name in pq.read_schema(file).names if name != ROW_NUMBERS]
 
 
 def parquet_pieces(file: Path) -> list[Piece]:

@@ -14,9 +14,8 @@ from spatialdata import SpatialData
 from spatialdata._io.format import SpatialDataContainerFormatV01
 
 from spotfield.io._column_types import with_known_types
+from spotfield.io._pieces import ROW_NUMBERS
 from spotfield.io._stored import quietly
-
-_UNNAMED_INDEX = "__null_dask_index__"
 
 
 def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_format: int) -> None:
@@ -60,7 +59,7 @@ def _without_rows(points: dd.DataFrame) -> dd.DataFrame:
 def _points_writer(points: dd.DataFrame) -> Callable[[Path], Any]:
     encodings = {name: "BYTE_STREAM_SPLIT" for name, dtype in points.dtypes.items() if is_float_dtype(dtype)}
     if is_integer_dtype(points.index.dtype):
-        encodings[points.index.name or _UNNAMED_INDEX] = "DELTA_BINARY_PACKED"
+        encodings[points.index.name or ROW_NUMBERS] = "DELTA_BINARY_PACKED"
     repeating = [name for name in points.columns if name not in encodings]
     points = points.copy()
     del points.attrs["transform"]

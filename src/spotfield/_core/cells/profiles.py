@@ -117,7 +117,8 @@ def fit_profiles(
 
     The `n_given` types, of which each cell has one or -1, serve as both.
     """
-    used = (depths(segmented + rims) > 0) & ((given >= 0) | (n_given == 0))
+    both = segmented + rims
+    used = (depths(both) > 0) & ((given >= 0) | (n_given == 0))
     segmented, rims, centres = segmented[used], rims[used], centres[used]
     if len(centres) <= _NEIGHBORS:
         flat = np.ones((max(n_given, 1), rims.shape[1]))
@@ -126,7 +127,7 @@ def fit_profiles(
     with serial_blas():
         if n_given:
             return (_cleaned(counts, given[used], neighbors, n_given),) * 2
-        types, lineages = _discovered(segmented + rims, centres, seed)
+        types, lineages = _discovered(both[used], centres, seed)
         return _settled(counts, types, neighbors), _settled(counts, lineages, neighbors)
 
 

@@ -14,10 +14,10 @@ from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._settings import settings
 
-_CHUNK_PIXELS = 1024
+CHUNK_PIXELS = 1024
 
 
-def filled_windows(array: np.ndarray, side: int = _CHUNK_PIXELS) -> list[Window]:
+def filled_windows(array: np.ndarray, side: int = CHUNK_PIXELS) -> list[Window]:
     """The squares of an array's last two axes that hold any value but 0."""
     return [one for one in Window(0, array.shape[-2], 0, array.shape[-1]).split(side) if array[one.slices].any()]
 
@@ -51,7 +51,7 @@ class Patches:
 
     def __init__(self, array: np.ndarray | da.Array) -> None:
         self.shape, self.dtype = array.shape, array.dtype
-        self._side = _CHUNK_PIXELS if np.prod(array.shape[:-2]) == 1 else _CHUNK_PIXELS // 2
+        self._side = CHUNK_PIXELS if np.prod(array.shape[:-2]) == 1 else CHUNK_PIXELS // 2
         self._n_columns = -(-array.shape[-1] // self._side)
         self._patches: dict[int, _Patch] = {}
         self._spool, self._highest = Spool(settings.memory_budget // 5), [0]

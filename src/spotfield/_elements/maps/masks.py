@@ -17,6 +17,11 @@ def outlines(shapes: GeoDataFrame) -> np.ndarray:
     geometries = shapes.geometry.to_numpy()
     if "radius" in shapes and (shapely.get_type_id(geometries) == shapely.GeometryType.POINT).all():
         return shapely.buffer(geometries, shapes["radius"].to_numpy())
+    return mended(geometries)
+
+
+def mended(geometries: np.ndarray) -> np.ndarray:
+    """A copy in which those that crossed themselves are valid, and those with no area are empty."""
     valid, invalid = geometries.copy(), ~shapely.is_valid(geometries)
     valid[invalid] = shapely.make_valid(geometries[invalid], method="structure", keep_collapsed=False)
     return valid

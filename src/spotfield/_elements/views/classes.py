@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from spotfield._core.geometry.grid import Window, count_labels
+from spotfield._core.geometry.patches import CHUNK_PIXELS
 from spotfield._elements.maps.class_maps import ClassMap, label_dtype
 from spotfield._elements.maps.class_pixels import class_names
 from spotfield._elements.maps.fields import Field, fields_of
 from spotfield._elements.views.view import View, plane_at
 
-#: The side in pixels of the squares, which is that of our rasters' chunks.
-SQUARE = 1024
 _MOST_VOXELS = 2**25
 
 
@@ -93,7 +92,7 @@ def field_of(class_map: ClassMap) -> Field | None:
 
 def windows(class_map: ClassMap, view: View) -> list[Window]:
     """The view cut along the map's chunks, so that each is read once."""
-    seen, side = view.window(class_map.grid), SQUARE
+    seen, side = view.window(class_map.grid), CHUNK_PIXELS
     while side**2 * class_map.grid.planes > _MOST_VOXELS:
         side //= 2
     outer = seen._replace(top=seen.top // side * side, left=seen.left // side * side)
