@@ -1,6 +1,6 @@
 """Fit the weights of `tl.sparcle` and `tl.find_cells`, and write them into the package.
 
-    python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE] [--passes-only]
+    python benchmarks/fit_reassignment.py [--without pancreas|embryo1] [--output FILE] [--score-only]
 
 From SPOTFIELD_DATA it reads the pancreas and embryo 1 below `FITTED_BELOW`, and one field of the CosMx lung. The rest
 is simulated.
@@ -28,12 +28,15 @@ from reassignment_slides import (
     from_simulation,
     pancreas_from_cells,
 )
+from scipy.linalg import block_diag
 from scipy.spatial import cKDTree
 from spatialdata.models import PointsModel
 
 import spotfield as sf
-from spotfield._core.cells import missed, network, passes, reassign
+from spotfield._core.cells import missed, network, reassign
+from spotfield._core.cells.assignment import SCORE, Assignment
 from spotfield._core.cells.blocks import views
+from spotfield._core.cells.features import OF_BLOCK, OF_DISTANCE
 from spotfield._core.cells.slide_model import fit_slide
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.geometry.stars import outlines_of
@@ -41,13 +44,15 @@ from spotfield._core.runtime.tasks import run
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
-#: Molecules drawn from each kind of slide for each pass. This is their weight in the fit.
-DRAWN = {"pancreas": 520_000, "pancreas cells": 100_000, "embryo1": 600_000, "cosmx": 80_000, "simulated": 650_000}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.01
+#: Molecules drawn from each kind of slide. This is their weight in the fit.
+DRAWN = {"pancreas": 1e6, "pancreas cells": 1.6e5, "embryo1": 1.1e6, "cosmx": 1.2e5, "simulated": 8e5}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 20, 1024, 0.008, 0.02
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
 STRAY_ODDS, STRAY_DISTANCE = 6.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
-N_OF_BLOCK, BLOCK_NOISE = 4, (0.08, 0.04, 0.03, 0.1)
+BLOCK_NOISE = 0.08, 0.04, 0.03, 0.1
+# Some hidden units see only distances, and are fitted apart. Their share of the score steadies it on an unlike tissue.
+DISTANCE_WIDTHS, DISTANCE_SHARE = (8, 4), 0.2
 JUDGE_DECAY = 0.5  # there are far fewer cells than molecules
 
 
@@ -207,7 +212,7 @@ def simulated_slides(rng, n=200):
 
 class Block(NamedTuple):
     kind: str
-    assignment: passes.Assignment
+    assignment: Assignment
     true_cell: np.ndarray  #: by molecule of the scene; UNKNOWN in the halo and in the segments
     in_cell: np.ndarray  #: by cell of the scene
 
@@ -242,8 +247,8 @@ def examples(block, share, rng):
     pairs = block.assignment.pairs
     wanted = (rng.random(len(block.true_cell)) < share) & (block.true_cell != UNKNOWN)
     drawn = wanted[pairs.molecule]
-    features = np.concatenate(list(block.assignment.features(wanted)))
-    features[:, -N_OF_BLOCK:] += rng.normal(0, BLOCK_NOISE, (len(block.true_cell), N_OF_BLOCK))[pairs.molecule[drawn]]
+    features = np.concatenate(list(block.assignment.features(wanted))) - block.assignment.usual_features()
+    features[:, OF_BLOCK] += rng.normal(0, BLOCK_NOISE, (len(wanted), len(BLOCK_NOISE)))[pairs.molecule[drawn]]
     truth = block.true_cell[pairs.molecule[drawn]]
     return features, pairs.molecule[drawn], (truth >= 0) & (truth == block.in_cell[pairs.cells()[drawn]])
 
@@ -271,7 +276,7 @@ def gradients(layers, features, group, right):
     return found[::-1], np.log(total / good).mean()
 
 
-def train(features, group, right, rng, epochs=EPOCHS, decay=DECAY):
+def train(features, group, right, rng, widths=network.WIDTHS, epochs=EPOCHS, decay=DECAY):
     """Adam with weight decay, on standardised features. The standardisation is then folded into the first layer."""
     names, group = np.unique(group, return_inverse=True)
     group = rng.permutation(len(names))[group]
@@ -281,7 +286,7 @@ def train(features, group, right, rng, epochs=EPOCHS, decay=DECAY):
     group, right = group[order], right[order]
     batch = min(BATCH, len(names) // 100)
     batches = list(itertools.pairwise(np.searchsorted(group, np.arange(0, len(names), batch))))
-    sizes = itertools.pairwise([features.shape[1], *network.WIDTHS, 1])
+    sizes = itertools.pairwise([features.shape[1], *widths, 1])
     layers = [rng.normal(0, n**-0.5, (n + 1, m)).astype(np.float32) for n, m in sizes]
     speeds, squares = ([np.zeros_like(layer) for layer in layers] for _ in range(2))
     schedule, losses = np.concatenate([rng.permutation(len(batches)) for _ in range(epochs)]), []
@@ -301,7 +306,16 @@ def train(features, group, right, rng, epochs=EPOCHS, decay=DECAY):
     return tuple(layer.round(4) for layer in layers)
 
 
-def fit_pass(blocks, rng):
+def side_by_side(main, aside):
+    """One network that gives the weighted mean of the two. The second sees only distances."""
+    first = np.zeros((len(main[0]), aside[0].shape[1]))
+    first[OF_DISTANCE], first[-1] = aside[0][:-1], aside[0][-1]
+    second = np.vstack([block_diag(main[1][:-1], aside[1][:-1]), np.append(main[1][-1], aside[1][-1])])
+    ours, theirs = (1 - DISTANCE_SHARE) * main[2], DISTANCE_SHARE * aside[2]
+    return np.hstack([main[0], first]), second, np.vstack([ours[:-1], theirs[:-1], ours[-1] + theirs[-1]])
+
+
+def fit_score(blocks, rng):
     known = {kind: sum((one.true_cell != UNKNOWN).sum() for one in blocks if one.kind == kind) for kind in DRAWN}
     n_simulated = sum(block.kind == "simulated" for block in blocks)
     parts = []
@@ -311,10 +325,9 @@ def fit_pass(blocks, rng):
             share = DRAWN[block.kind] / n_simulated / (block.true_cell != UNKNOWN).sum()
         features, molecule, right = examples(block, share, rng)
         parts.append((features, molecule.astype(np.int64) + (index << 32), right))
-    fitted = train(*(np.concatenate(one) for one in zip(*parts, strict=True)), rng)
-    for block in blocks:
-        block.assignment.rescore(fitted)
-    return fitted
+    features, molecule, right = (np.concatenate(one) for one in zip(*parts, strict=True))
+    main = train(features, molecule, right, rng, np.subtract(network.WIDTHS, DISTANCE_WIDTHS))
+    return side_by_side(main, train(features[:, OF_DISTANCE], molecule, right, rng, DISTANCE_WIDTHS, epochs=3))
 
 
 def seeds_of(known):
@@ -369,18 +382,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--without", choices=["pancreas", "embryo1"], help="a real tissue to leave out")
     parser.add_argument("--output", type=Path, default=network.WEIGHTS_FILE)
-    parser.add_argument("--passes-only", action="store_true", help="leave out the weights of `tl.find_cells`")
+    parser.add_argument("--score-only", action="store_true", help="leave out the weights of `tl.find_cells`")
     arguments = parser.parse_args()
     sf.settings.verbosity, sf.settings.progress = 1, False
     rng = np.random.default_rng(0)
     slides = [*real_slides(arguments.without, rng), *simulated_slides(np.random.default_rng(1))]
     blocks = [block for kind, known in slides for block in blocks_of(kind, known)]
-    networks = {name: fit_pass(blocks, rng) for name in passes.PASSES}
+    networks = {SCORE: fit_score(blocks, rng)}
     write(networks, arguments.output)
-    if arguments.passes_only:
+    if arguments.score_only:
         return
     del blocks
-    network.WEIGHTS_FILE = arguments.output  # seeds are judged by what these passes make of them
+    network.WEIGHTS_FILE = arguments.output  # seeds are judged by what this score makes of them
     write(networks | {missed.JUDGE: fit_judge(slides, rng)}, arguments.output)
 
 

@@ -101,7 +101,7 @@ def show_unseen():
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder) / "weights.json"
             subprocess.run(
-                [sys.executable, script, "--without", left_out, "--output", weights, "--passes-only"], check=True
+                [sys.executable, script, "--without", left_out, "--output", weights, "--score-only"], check=True
             )
             network.WEIGHTS_FILE = weights
             network.fitted.cache_clear()

@@ -7,21 +7,32 @@ import numpy as np
 from spotfield._core.cells.candidates import Pairs
 from spotfield._core.cells.scene import PIXELS, Scene
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.runtime.simd import LANES, load, pick, splat, store
 
-N_FEATURES = 45
-_NEAR, _WIDE = 0.25, 0.6  # units: pixels of the two neighbourhoods, each three pixels across
+N_FEATURES = 53
+#: The first features are distances, and the last describe the whole block. Those between differ most between tissues.
+OF_DISTANCE, RELATIVE, OF_BLOCK = slice(7), slice(7, -4), slice(-4, None)
+_NEARBY = 0.45  # units: a pixel of a molecule's neighbourhood, which is three pixels across
 _PRIOR_MOLECULES = 30.0  # as expected, which steady a ratio of counts
 _RINGS_A_UNIT, _N_RINGS = 7, 25  # rings around the segments, about half a µm wide
 _RING_SAMPLE, _RING_PRIOR = 50_000, 0.01  # molecules, and the share of all types' that steadies a rare type's rings
 _SHAPE_PRIOR = 3.0  # molecules on a disc around the segment, which steady a cell's ellipse
+# Where density is probed: at a share of the way from the cell's middle to the molecule, then units outward and aside.
+_PROBES = np.array(
+    [
+        [-1.0, 0.25, 0.5, 0.75, 1, 1.00, 1.0, 1.00, 1.0, 1.0, 1.00, 1.00, 1.00, 1.00, 1.0, 1.0],
+        [+0.0, 0.00, 0.0, 0.00, 0, -0.3, 0.3, 0.60, 1.0, 1.5, -0.1, -0.1, -0.5, -0.5, 0.4, 0.4],
+        [+0.0, 0.00, 0.0, 0.00, 0, 0.00, 0.0, 0.00, 0.0, 0.0, -0.5, 0.50, -0.9, 0.90, -0.5, 0.5],
+    ],
+    np.float32,
+)
 
 
-class Estimate(NamedTuple):
-    """What the last pass believed."""
+class Guess(NamedTuple):
+    """What is believed of a block."""
 
     chance: np.ndarray  #: by pair
     free: np.ndarray  #: by molecule: the chance of no cell
-    free_density: np.ndarray  #: a raster of those chances, blurred over about a cell
     types: np.ndarray  #: by cell
     ratios: np.ndarray  #: types by genes: cleaned frequencies over the slide's
     lineages: np.ndarray  #: by cell
@@ -40,15 +51,14 @@ def _versus(a: float, b: float) -> float:
 def measure_inwardness(scene: Scene, lineages: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Lineages by genes: the gene's share that is segmented, over that of all the lineage's molecules."""
     keys, weight = lineages[scene.nearest] * shape[1] + scene.gene, scene.weight * (scene.nearest >= 0)
-    inside, total = (
-        np.bincount(keys, one, np.prod(shape)).reshape(shape) for one in (weight * (scene.holder >= 0), weight)
-    )
-    expected = total * inside.sum(axis=1, keepdims=True) / (total.sum(axis=1, keepdims=True) + 1)
-    return (inside + _PRIOR_MOLECULES) / (expected + _PRIOR_MOLECULES)
+    outside, inside = np.bincount(2 * keys + (scene.holder >= 0), weight, 2 * np.prod(shape)).reshape(*shape, 2).T
+    total = inside + outside
+    expected = total * inside.sum(axis=0) / (total.sum(axis=0) + 1)
+    return np.ascontiguousarray(_versus.py_func(inside + _PRIOR_MOLECULES, expected + _PRIOR_MOLECULES).T)
 
 
 def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.ndarray:
-    """For each type and then for all, by ring: its density, the share of molecules up to it, and its genes' fit.
+    """For each type and then for all, by ring: its density and its genes' fit against ring 0's, and the share up to it.
 
     Ring 0 is the segments themselves.
     """
@@ -62,13 +72,8 @@ def measure_rings(scene: Scene, types: np.ndarray, ratios: np.ndarray) -> np.nda
     np.add.at(sums[2], types[occupied], np.diff(discs, prepend=0))
     pooled = sums.sum(axis=1, keepdims=True)
     counts, fits, areas = np.concatenate([sums + _RING_PRIOR * pooled, pooled], axis=1) + 1e-3
-    density, shares = counts / areas, counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
-    return np.stack([_versus.py_func(density, density[:, :1]), shares, fits / (counts + 10)], axis=-1)
-
-
-@kernel(forceinline=True, fastmath=True)
-def _at(raster: np.ndarray, x: float, y: float) -> float:
-    return raster[min(max(int(x * PIXELS), 0), raster.shape[0] - 1), min(max(int(y * PIXELS), 0), raster.shape[1] - 1)]
+    density, fits, shares = counts / areas, fits / (counts + 10), counts.cumsum(axis=1) / counts.sum(axis=1)[:, None]
+    return np.stack([_versus.py_func(density, density[:, :1]), fits - fits[:, :1], shares], axis=-1)
 
 
 @kernel(forceinline=True)
@@ -80,9 +85,9 @@ def _put(out: np.ndarray, row: int, column: int, group: tuple[float, ...]) -> in
 
 
 @kernel(fastmath=True, error_model="numpy")
-def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -> np.ndarray:
-    """For each place, the sums of the four `values` of the others, fading over two pixels of this `side`."""
-    left, top, scale = x.min() - 1.001 * side, y.min() - 1.001 * side, 1 / side
+def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each place, the sums of the four `values` of the others, fading over two pixels."""
+    left, top, scale = x.min() - 1.001 * _NEARBY, y.min() - 1.001 * _NEARBY, 1 / _NEARBY
     shape = int((x.max() - left) * scale) + 3, int((y.max() - top) * scale) + 3, 4
     raster, sums = np.zeros(shape, np.float32), np.empty_like(values)
     for i in range(len(x)):
@@ -102,131 +107,99 @@ def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray, side: float) -
     return sums
 
 
-@kernel(inline="always")
-def _describe_cell(
-    scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, cell: int, tally: np.ndarray, out: np.ndarray
-) -> int:
-    """Returns the number of rows written. `tally` is zeros by gene, and is left so."""
-    span = slice(pairs.starts[cell], pairs.starts[cell + 1])
-    members, gaps, chances = pairs.molecule[span], pairs.gap[span], last.chance[span]
-    ratios, radius, density = last.ratios[last.types[cell]], scene.radii[cell], scene.density
-    rings, own_rings = last.rings[-1], last.rings[last.types[cell]]
-    lineage_ratios = last.lineage_ratios[last.lineages[cell]]
-    x0, y0, z0 = scene.centres[cell]
-    (x, y), values = np.empty((2, len(gaps)), np.float32), np.empty((len(gaps), 4), np.float32)
-
-    # The cell as the last pass left it.
-    total, level, agreement = 0.0, 0.0, 0.0
-    sx = sy = sxy = 0.0
-    sxx = syy = _SHAPE_PRIOR * (radius + 0.5) ** 2 / 4
-    for j, i in enumerate(members):
-        x[j], y[j], share = scene.places[i, 0] - x0, scene.places[i, 1] - y0, chances[j] * scene.weight[i]
-        total, sx, sy = total + share, sx + share * x[j], sy + share * y[j]
-        sxx, sxy, syy = sxx + share * x[j] ** 2, sxy + share * x[j] * y[j], syy + share * y[j] ** 2
-        level += share * density.flat[scene.pixel[i]]
-        agreement += share * _versus(ratios[scene.gene[i]], 1)
-        tally[scene.gene[i]] += share
-    n = total + _SHAPE_PRIOR
-    mean_x, mean_y, level, agreement = sx / n, sy / n, level / (total + 1e-9), agreement / n
-    xx, xy, yy = sxx / n - mean_x**2, sxy / n - mean_x * mean_y, syy / n - mean_y**2
-    determinant = xx * yy - xy**2
-    size = 2 * determinant**0.25
-    usual_level = scene.depth / (2 * np.pi * PIXELS**2)  # of a disc that has half its area within a unit
-    of_cell = (
-        _versus(radius, 0.7),
-        _versus(size, 1.4),
-        _versus(scene.spacing[cell], 2),
-        _versus(total, scene.depth),
-        _versus(level, usual_level),
-        _versus(_at(density, x0, y0), level),  # how empty its middle is
-        agreement,  # of its molecules with its type
-    )
-    of_block = (
-        rings[1, 0],
-        rings[0, 1],
-        scene.unevenness,
-        _versus(scene.depth, 100),
-    )
-
-    for j, i in enumerate(members):
-        gene, weight = scene.gene[i], scene.weight[i]
-        others = max(tally[gene] - chances[j] * weight, 0) / last.overall[gene]
-        own_ratio = (others + _PRIOR_MOLECULES * ratios[gene]) / (total - chances[j] * weight + _PRIOR_MOLECULES)
-        values[j, 0], values[j, 1] = weight, weight * chances[j]
-        values[j, 2], values[j, 3] = weight * _versus(ratios[gene], 1), weight * _versus(own_ratio, 1)
-    near, wide = _sum_nearby(x, y, values, _NEAR), _sum_nearby(x, y, values, _WIDE)
-
-    row = 0
-    for j, i in enumerate(members):
-        tally[scene.gene[i]] = 0
-        if not wanted[i]:
-            continue
-        gap, distance = gaps[j], np.sqrt(x[j] ** 2 + y[j] ** 2) + 1e-6
-        here_x, here_y, out_x, out_y = x0 + x[j], y0 + y[j], x[j] / distance, y[j] / distance
-        dx, dy, here = x[j] - mean_x, y[j] - mean_y, density.flat[scene.pixel[i]]
-        depth = np.sqrt(max(yy * dx**2 - 2 * xy * dx * dy + xx * dy**2, 0) / determinant) / 2
-        ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 4)
-        rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
-        per_own, per_near, per_wide = 1 / (values[j, 0] + 1e-9), 1 / (near[j, 0] + 1), 1 / (wide[j, 0] + 1)
-        place = (
-            _versus(gap, 0.7),
-            _versus(gap + 0.2, rival_gap + 0.2),
-            _versus(distance, 2 * radius),
-            _versus(distance - gap, radius),  # how far the segment stretches this way
-            _versus(depth, 1),  # in the cell's ellipse
-            _versus(np.sqrt(dx**2 + dy**2), 1),  # from the middle of its molecules
-            (mean_x * out_x + mean_y * out_y) / size,  # how far the cell leans this way
-            _versus(abs(scene.places[i, 2] - z0), 1),
-        )
-        genes = (
-            values[j, 2] * per_own,  # this gene in the cell's type
-            values[j, 3] * per_own,  # and in the cell itself
-            _versus(lineage_ratios[scene.gene[i]], 0.3),  # and in its lineage
-            near[j, 2] * per_near,  # the same for the molecules around
-            near[j, 3] * per_near,
-            wide[j, 2] * per_wide,
-            wide[j, 3] * per_wide,
-            _versus(last.inwardness[last.lineages[cell], scene.gene[i]], 1),
-        )
-        densities = (
-            _versus(here, level),
-            _versus(_at(density, here_x - out_x * gap / 3, here_y - out_y * gap / 3), level),  # on the way in
-            _versus(_at(density, here_x - out_x * gap / 1.5, here_y - out_y * gap / 1.5), level),
-            _versus(_at(density, here_x + out_x / 2, here_y + out_y / 2), level),  # further out
-            _versus(near[j, 0], 4 * _NEAR**2 * PIXELS**2 * level),
-            _versus(wide[j, 0], 4 * _WIDE**2 * PIXELS**2 * level),
-        )
-        of_last_pass = (
-            np.float64(chances[j]),
-            np.float64(last.free[i]),
-            near[j, 1] * per_near,  # the cell's share of the molecules around
-            wide[j, 1] * per_wide,
-            _versus(last.free_density.flat[scene.pixel[i]], level / 3),  # signs of a cell with no segment
-            _versus(_at(last.free_density, here_x + out_x, here_y + out_y), level / 3),
-        )
-        of_rings = (
-            # of the cell's type and then of the block, at this gap
-            own_rings[ring, 0],
-            own_rings[ring, 2] - own_rings[0, 2],
-            rings[ring, 0],
-            rings[ring + 2, 0],
-            rings[ring, 1],
-            rings[ring, 2] - rings[0, 2],
-        )
-        at = _put(out, row, _put(out, row, _put(out, row, 0, place), of_cell), genes)
-        _put(out, row, _put(out, row, _put(out, row, _put(out, row, at, densities), of_last_pass), of_rings), of_block)
-        row += 1
-    return row
-
-
 @kernel(fastmath=True, error_model="numpy")
-def describe(scene: Scene, pairs: Pairs, last: Estimate, wanted: np.ndarray, first: int, end: int) -> np.ndarray:
-    """The features of each pair of a `wanted` molecule and a cell from `first` to `end`."""
-    out = np.empty((pairs.starts[end] - pairs.starts[first], N_FEATURES), np.float32)
-    tally, row = np.zeros(len(last.overall)), 0
-    for cell in range(first, end):
-        for pair in range(pairs.starts[cell], pairs.starts[cell + 1]):
-            if wanted[pairs.molecule[pair]]:
-                row += _describe_cell(scene, pairs, last, wanted, cell, tally, out[row:])
-                break
+def describe(scene: Scene, pairs: Pairs, guess: Guess, wanted: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """The features of each pair of a `wanted` molecule and one of these `cells`."""
+    n_pairs = 0
+    for cell in cells:
+        n_pairs += pairs.starts[cell + 1] - pairs.starts[cell]
+    out, tally, row = np.empty((n_pairs, N_FEATURES), np.float32), np.zeros(len(guess.overall)), 0
+    rings, density = guess.rings[-1], scene.density
+    of_block = rings[1, 0], rings[0, 2], scene.unevenness, _versus(scene.depth, 100.0)
+    usual_level = scene.depth / (2 * np.pi * PIXELS**2)  # of a disc that has half its area within a unit
+    way, outward, aside = load(_PROBES, 0), load(_PROBES, LANES), load(_PROBES, 2 * LANES)
+    for cell in cells:
+        first, end = pairs.starts[cell], pairs.starts[cell + 1]
+        if first == end:
+            continue
+        members, gaps, chances = pairs.molecule[first:end], pairs.gap[first:end], guess.chance[first:end]
+        ratios, lineage, radius = guess.ratios[guess.types[cell]], guess.lineages[cell], scene.radii[cell]
+        own_rings = guess.rings[guess.types[cell]]
+        x0, y0, z0 = scene.centres[cell, 0], scene.centres[cell, 1], scene.centres[cell, 2]
+        x, y = np.empty(end - first, np.float32), np.empty(end - first, np.float32)
+
+        # The cell as its molecules' chances show it.
+        total = level = agreement = sx = sy = sxy = 0.0
+        sxx = syy = _SHAPE_PRIOR * (radius + 0.5) ** 2 / 4
+        for j, i in enumerate(members):
+            x[j], y[j], share = scene.places[i, 0] - x0, scene.places[i, 1] - y0, chances[j] * scene.weight[i]
+            total, sx, sy = total + share, sx + share * x[j], sy + share * y[j]
+            sxx, sxy, syy = sxx + share * x[j] * x[j], sxy + share * x[j] * y[j], syy + share * y[j] * y[j]
+            level += share * scene.local_density[i]
+            agreement += share * _versus(ratios[scene.gene[i]], 1.0)
+            tally[scene.gene[i]] += share
+        n = total + _SHAPE_PRIOR
+        mean_x, mean_y, level = sx / n, sy / n, level / (total + 1e-9)
+        xx, xy, yy = sxx / n - mean_x * mean_x, sxy / n - mean_x * mean_y, syy / n - mean_y * mean_y
+        determinant = xx * yy - xy * xy
+        size = 2 * np.sqrt(np.sqrt(determinant))
+        of_cell = _versus(size, 1.4), _versus(total, scene.depth), _versus(level, usual_level), agreement / n
+
+        values = np.empty((end - first, 4), np.float32)
+        for j, i in enumerate(members):
+            gene, weight = scene.gene[i], scene.weight[i]
+            others = max(tally[gene] - chances[j] * weight, 0.0) / guess.overall[gene]
+            expected = total - chances[j] * weight + _PRIOR_MOLECULES
+            values[j, 0], values[j, 1] = weight, weight * chances[j]
+            values[j, 2] = weight * _versus(ratios[gene], 1.0)
+            values[j, 3] = weight * _versus(others + _PRIOR_MOLECULES * ratios[gene], expected)
+        nearby = _sum_nearby(x, y, values)
+
+        for j, i in enumerate(members):
+            tally[scene.gene[i]] = 0
+            if not wanted[i]:
+                continue
+            gap, distance = np.float64(gaps[j]), np.sqrt(x[j] * x[j] + y[j] * y[j]) + 1e-6
+            out_x, out_y, dx, dy = x[j] / distance, y[j] / distance, x[j] - mean_x, y[j] - mean_y
+            depth = np.sqrt(max(yy * dx * dx - 2 * xy * dx * dy + xx * dy * dy, 0.0) / determinant) / 2
+            ring = min(int(gap * _RINGS_A_UNIT) + 1, _N_RINGS - 4)
+            rival_gap = scene.least_gaps[i, 1 if gap <= scene.least_gaps[i, 0] else 0]
+            per_own, per_nearby = 1 / (values[j, 0] + 1e-9), 1 / (nearby[j, 0] + 1.0)
+            distances = (
+                _versus(gap, 0.7),
+                _versus(gap + 0.2, rival_gap + 0.2),
+                _versus(distance, 2 * radius),
+                _versus(radius, 0.7),
+                _versus(scene.spacing[cell], 2.0),
+                np.float64(chances[j]),
+                np.float64(guess.free[i]),
+            )
+            place = (
+                _versus(np.float64(scene.least_gaps[i, 1]), 0.7),
+                _versus(distance - gap, radius),  # how far the segment stretches this way
+                _versus(depth, 1.0),  # in the cell's ellipse
+                _versus(np.sqrt(dx * dx + dy * dy), 1.0),  # from the middle of its molecules
+                (mean_x * out_x + mean_y * out_y) / size,  # how far the cell leans this way
+                _versus(abs(scene.places[i, 2] - z0), 1.0),
+                nearby[j, 1] * per_nearby,  # the cell's share of the molecules around
+                _versus(np.float64(nearby[j, 0]), 4 * _NEARBY**2 * PIXELS**2 * level),
+            )
+            genes = (
+                values[j, 2] * per_own,  # this gene in the cell's type
+                values[j, 3] * per_own,  # and in the cell itself
+                nearby[j, 2] * per_nearby,  # the same for the molecules around
+                nearby[j, 3] * per_nearby,
+                _versus(guess.lineage_ratios[lineage, scene.gene[i]], 0.3),
+                guess.inwardness[lineage, scene.gene[i]],
+            )
+            of_rings = rings[ring, 0], rings[ring + 2, 0], rings[ring, 1], rings[ring, 2]
+            of_type = own_rings[ring, 0], own_rings[ring, 1], own_rings[ring, 2], own_rings[0, 2]
+            along = way * splat(distance) + outward
+            columns = (splat(x0) + along * splat(out_x) - aside * splat(out_y)) * splat(PIXELS)
+            lines = (splat(y0) + along * splat(out_y) + aside * splat(out_x)) * splat(PIXELS)
+            probed = pick(density, columns, lines)
+            at = _put(out, row, _put(out, row, _put(out, row, 0, distances), place), genes)
+            store(out, row * N_FEATURES + at, (probed - splat(level)) / (probed + splat(level + 1e-9)))
+            _put(out, row, _put(out, row, _put(out, row, _put(out, row, at + LANES, of_cell), of_rings), of_type), of_block)
+            row += 1
     return out[:row]

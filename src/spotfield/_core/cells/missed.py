@@ -9,9 +9,9 @@ from scipy.spatial import cKDTree
 from scipy.special import expit
 
 from spotfield._core.cells import reassign
+from spotfield._core.cells.assignment import Assignment
 from spotfield._core.cells.blocks import Segmentation, View, views
 from spotfield._core.cells.network import fitted, log_odds
-from spotfield._core.cells.passes import PASSES, Assignment
 from spotfield._core.cells.slide_model import SlideModel
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.geometry.stars import extents_of, outlines_of
@@ -64,8 +64,7 @@ def _peaks(places: np.ndarray, weights: np.ndarray, radius: float, crowding: flo
 
 def _scored(view: View, model: SlideModel) -> Assignment:
     assignment = reassign.start(view, model)
-    for name in PASSES:
-        assignment.rescore(fitted(name))
+    assignment.score()
     return assignment
 
 
@@ -85,12 +84,12 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     if not view.core.any():
         return None
     # By molecule: its chance of no cell, its gap from the known cells, and how much its gene keeps to them.
-    before = np.ones((len(view.core), 3), np.float32)
+    before = np.tile(np.array([1, 1, 0], np.float32), (len(view.core), 1))
     if len(view.cell):
         known = _scored(view, model)
         scene, radius = known.scene, radius or _RADIUS_IN_UNITS * known.scene.unit
-        inwardness = known.inwardness[known.lineage[scene.nearest], scene.gene]
-        before[scene.rows] = np.column_stack([known.free, np.tanh(scene.least_gaps[:, 0]), inwardness])
+        inwardness = known.guess.inwardness[known.guess.lineages[scene.nearest], scene.gene]
+        before[scene.rows] = np.column_stack([known.guess.free, np.tanh(scene.least_gaps[:, 0]), inwardness])
     radius = radius or _USUAL_RADIUS
     centres = _peaks(view.molecules.coords[:, :2], before[:, 0] ** 2 * view.molecules.counts, radius, crowding)
     if not len(centres):
@@ -100,7 +99,7 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     seed = pairs.cells() - (len(scene.radii) - len(centres))
     ours = np.flatnonzero(seed >= 0)
     molecule, seed = pairs.molecule[ours], seed[ours]
-    weights, held = assignment.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
+    weights, held = assignment.guess.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
 
     # A seed is described by the means of its pairs' features, in its disc and outside it.
     features = np.concatenate(list(assignment.features(np.ones(len(before), bool))))
@@ -112,7 +111,7 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
             np.log1p(total),
             *(np.bincount(seed, part * one, len(centres)) / (total + 0.1) for one in described.T),
         ]
-    owner = np.where(assignment.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
+    owner = np.where(assignment.guess.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
     extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))
 

@@ -7,9 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.cells import sparcle_paper
+from spotfield._core.cells.assignment import Assignment
 from spotfield._core.cells.blocks import Ledger, Segmentation, Totals, View, views
-from spotfield._core.cells.network import fitted
-from spotfield._core.cells.passes import PASSES, Assignment
 from spotfield._core.cells.scene import reaches_of, set_scene
 from spotfield._core.cells.slide_model import SlideModel
 from spotfield._core.geometry.hulls import centres_of, radii_of, reach_of
@@ -25,7 +24,7 @@ MARGIN = 5.0
 
 
 def start(view: View, model: SlideModel) -> Assignment:
-    """A view's pairs, before any pass. Its cells are those of `View.whole_cells`."""
+    """A view's pairs, not yet scored. Its cells are those of `View.whole_cells`."""
     first, hulls, holder = view.whole_cells()
     # An extra cell's outline is a guess, so it holds nothing for sure, and its inner half stands for its segment.
     extra = view.found[first]
@@ -39,18 +38,15 @@ def start(view: View, model: SlideModel) -> Assignment:
 def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: float) -> Any:
     fixed = ~np.append(view.found, True)[view.segment]
     if not view.core.any() or not len(view.cell):
-        return ledger.enter(view, view.segment, fixed=fixed, earlier=np.zeros(len(PASSES) - 1))
-    assignment, reassigned = start(view, model), []
+        return ledger.enter(view, view.segment, fixed=fixed)
+    assignment = start(view, model)
     rows = assignment.scene.rows
-    weights = assignment.scene.weight * (view.core & ~fixed)[rows]
-    for name in PASSES:
-        assignment.rescore(fitted(name), view.core[rows] if name == PASSES[-1] else True)
-        cells, chances = assignment.likeliest()
-        cells[chances < np.float64(min_probability)] = -1
-        reassigned.append(weights[cells >= 0].sum(dtype=float))
+    assignment.score(view.core[rows])
+    cells, chances = assignment.likeliest()
+    cells[chances < np.float64(min_probability)] = -1
     segment, probability = np.empty_like(cells), np.empty_like(chances)
-    segment[rows], probability[rows] = np.append(view.whole_cells()[0], -1)[cells], chances
-    return ledger.enter(view, segment, fixed=fixed, probability=probability, earlier=reassigned[:-1])
+    segment[rows], probability[rows] = np.append(np.unique(view.cell, return_index=True)[1], -1)[cells], chances
+    return ledger.enter(view, segment, fixed=fixed, probability=probability)
 
 
 def refined(tiles: Tiles, cells: Segmentation, model: SlideModel, *, min_probability: float) -> Totals:

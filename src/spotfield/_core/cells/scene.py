@@ -33,19 +33,13 @@ class Scene(NamedTuple):
     holder: np.ndarray  #: by molecule: the cell whose segment holds it, or -1
     nearest: np.ndarray  #: by molecule: its nearest cell, or -1
     least_gaps: np.ndarray  #: by molecule: from the nearest segment, and from the next
-    pixel: np.ndarray  #: by molecule: its position in a flattened raster
+    local_density: np.ndarray  #: by molecule: its pixel of the next
     density: np.ndarray  #: a raster of molecules a pixel, indexed by x and y
     centres: np.ndarray  #: by cell: x, y, z
     radii: np.ndarray  #: by cell: of its segment
     spacing: np.ndarray  #: by cell: the distance to the nearest other
     depth: float  #: molecules a cell
     unevenness: float  #: of the segments' radii: their outer deciles' difference over their sum
-
-
-def blurred(pixel: np.ndarray, values: np.ndarray, shape: tuple[int, ...], width: float) -> np.ndarray:
-    """A raster of the molecules' `values`, under a Gaussian of this `width` in units."""
-    raster = np.bincount(pixel, values, shape[0] * shape[1]).reshape(shape).astype(np.float32)
-    return ndimage.gaussian_filter(raster, width * PIXELS, truncate=2.0)
 
 
 def reaches_of(radii: np.ndarray, limit: float) -> np.ndarray:
@@ -72,6 +66,8 @@ def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reach
     column, line = ((places[:, axis] * PIXELS).astype(np.int32) for axis in (0, 1))
     shape = column.max() + 1, line.max() + 1
     pixel = column * shape[1] + line
+    raster = np.bincount(pixel, weight, shape[0] * shape[1]).reshape(shape).astype(np.float32)
+    density = ndimage.gaussian_filter(raster, 1, truncate=2.0)
     small, large = np.quantile(radii, [0.1, 0.9])
     scene = Scene(
         unit=unit,
@@ -82,8 +78,8 @@ def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reach
         holder=holder,
         nearest=nearest,
         least_gaps=least_gaps,
-        pixel=pixel,
-        density=blurred(pixel, weight, shape, 1 / PIXELS),
+        local_density=density.take(pixel),
+        density=density,
         centres=centres,
         radii=radii,
         spacing=cKDTree(centres).query(centres, [2])[0][:, 0].clip(max=100),

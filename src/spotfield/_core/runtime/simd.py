@@ -209,6 +209,27 @@ def add_eight(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     return (types.void(array, types.intp, _vector), emit) if _is_floats(array) else None
 
 
+@intrinsic
+def pick(_: Any, raster: Any, rows: Any, columns: Any) -> Any:
+    """The pixels of a matrix in which the lanes lie, or those at its edge."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, whole = context.make_array(signature.args[0])(context, builder, values[0]), ir.IntType(32)
+        index, picked = _whole(0), ir.Constant(_FLOATS, None)
+        for length, lanes in zip(cgutils.unpack_tuple(builder, array.shape), values[1:], strict=True):
+            length = builder.insert_element(ir.Constant(_INTS, None), builder.trunc(length, whole), whole(0))
+            length = _shuffled(builder, length, [0] * LANES)
+            last = builder.sitofp(builder.sub(length, _whole(1)), _FLOATS)
+            lanes = _smaller(builder, _larger(builder, lanes, _constant(0)), last)
+            index = builder.add(builder.mul(index, length), builder.fptosi(lanes, _INTS))
+        for lane in map(whole, range(LANES)):
+            pixel = builder.load(builder.gep(array.data, [builder.extract_element(index, lane)]))
+            picked = builder.insert_element(picked, pixel, lane)
+        return picked
+
+    return (_vector(raster, _vector, _vector), emit) if _is_floats(raster) and raster.ndim == 2 else None
+
+
 def _outer_product(builder: Any, a: Any, b: Any) -> Any:
     lanes = range(LANES)
     return builder.fmul(_shuffled(builder, a, [i // 4 for i in lanes]), _shuffled(builder, b, [i % 4 for i in lanes]))
