@@ -45,14 +45,14 @@ from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide. This is their weight in the fit.
-DRAWN = {"pancreas": 1e6, "pancreas cells": 1.6e5, "embryo1": 1.1e6, "cosmx": 1.2e5, "simulated": 8e5}
-EPOCHS, BATCH, LEARNING_RATE, DECAY = 20, 1024, 0.008, 0.02
+DRAWN = {"pancreas": 1e6, "pancreas cells": 1.6e5, "embryo1": 1.4e6, "cosmx": 3e5, "simulated": 1.1e6}
+EPOCHS, BATCH, LEARNING_RATE, DECAY = 24, 1024, 0.008, 0.02
 # Assumed: the odds that a molecule just outside a stained outline is that cell's, and the µm over which they fall by e.
 STRAY_ODDS, STRAY_DISTANCE = 6.0, 1.5
 # The last features describe a whole block. With few tissues they could serve as names of those, so they are blurred.
 BLOCK_NOISE = 0.08, 0.04, 0.03, 0.1
 # Some hidden units see only distances, and are fitted apart. Their share of the score steadies it on an unlike tissue.
-DISTANCE_WIDTHS, DISTANCE_SHARE = (8, 4), 0.2
+DISTANCE_WIDTHS, DISTANCE_SHARE = (8, 4), 0.15
 JUDGE_DECAY = 0.5  # there are far fewer cells than molecules
 
 
@@ -148,10 +148,11 @@ def real_slides(without, rng):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
             # Twice as it is, or the variants would outweigh it.
             yield from (("embryo1", one) for one in (part, *variants(part, rng)))
-    # Small cells in a stroma that is full of molecules. Its 60 cells would be learnt by heart from their own truth.
+    # Small cells in a stroma that is full of molecules. Its 60 cells would be learnt by heart from their truth alone.
     field, rng = cosmx_lung().within(right=COSMX_FITTED), np.random.default_rng(2)
-    for _ in range(20):
-        part = by_distance_alone(field, rng).grown(rng.choice([0, rng.uniform(-0.5, 0.5)]))
+    for index in range(20):
+        part = field if index % 2 else by_distance_alone(field, rng)
+        part = part.grown(rng.choice([0, rng.uniform(-0.5, 0.5)]))
         part = lacking(part, rng.choice([0, 0.1]), rng)
         part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.5, 1.3), 1), rng)
         yield "cosmx", with_rich_segments(part, rng.uniform(0.6, 1.5), rng)
