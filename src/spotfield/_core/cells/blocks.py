@@ -23,8 +23,9 @@ from spotfield._core.signatures.counting import count_matrix
 #: For molecules, the segment that holds each, or -1.
 Finder = Callable[[Molecules], np.ndarray]
 
-#: The stored probability of a segmented molecule. The others are stored as ``probability * (SEGMENTED - 1)``.
-SEGMENTED = 2**16 - 1
+#: The stored probability of a segmented molecule. The others are stored as ``probability * (SEGMENTED - 1)``,
+#: rounded up. Steps of a power of two leave a float's last bytes empty, which halves the column in a store.
+SEGMENTED = 2**10 + 1
 
 _MOLECULES_PER_BLOCK = 250_000
 _SIDES = 450.0, 2000.0

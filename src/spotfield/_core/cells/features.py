@@ -200,6 +200,11 @@ def describe(scene: Scene, pairs: Pairs, guess: Guess, wanted: np.ndarray, cells
             probed = pick(density, columns, lines)
             at = _put(out, row, _put(out, row, _put(out, row, 0, distances), place), genes)
             store(out, row * N_FEATURES + at, (probed - splat(level)) / (probed + splat(level + 1e-9)))
-            _put(out, row, _put(out, row, _put(out, row, _put(out, row, at + LANES, of_cell), of_rings), of_type), of_block)
+            _put(
+                out,
+                row,
+                _put(out, row, _put(out, row, _put(out, row, at + LANES, of_cell), of_rings), of_type),
+                of_block,
+            )
             row += 1
     return out[:row]

@@ -5,6 +5,7 @@ import numpy as np
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import (
     LANES,
+    NEVER,
     exp,
     lane_max,
     lane_sum,
@@ -15,8 +16,6 @@ from spotfield._core.runtime.simd import (
     splat,
     store,
 )
-
-NEVER = -1e30
 
 
 def channel_offsets(n_types: int) -> np.ndarray:

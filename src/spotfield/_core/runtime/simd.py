@@ -18,6 +18,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 LANES = 16
 #: Values past the end of a `buffer` that a loop may touch.
 SPARE = 5 * LANES
+#: For lanes of padding that must not be the highest.
+NEVER = -1e30
 
 _TAG_BITS = 2047
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -35,9 +37,9 @@ def buffer(size: int) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 // 4 :]
 
 
-def lanes_of(table: np.ndarray, fill: float = 0.0) -> np.ndarray:
-    """A matrix with each row padded to whole vectors."""
-    n_rows, width = len(table), padded(table.shape[1])
+def lanes_of(table: np.ndarray, fill: float = 0.0, together: int = 1) -> np.ndarray:
+    """A matrix with each row padded to whole vectors, which come in runs of `together`."""
+    n_rows, width = len(table), together * padded(-(-table.shape[1] // together))
     result = buffer(n_rows * width)[: n_rows * width].reshape(n_rows, width)
     result[:, : table.shape[1]] = table
     result[:, table.shape[1] :] = fill

@@ -19,7 +19,7 @@ FIELD = 250.0
 # What is taken off the cosine of two units in one place, for each unit of drift. It falls to nothing at `FIELD`.
 _PENALTY_A_DRIFT = 1.5
 _SAME_CELL = 2.0  # spacings within which two units may be parts of one cell, and are never joined
-_BLOCK = 256
+_BLOCK = 128
 # Rough clusters by the number of units. Even a small slide needs several, or its types would be taken for noise.
 _ROUGH_CLUSTERS = {10: 1, 80: 8, 640: 8, 2560: 32}
 
@@ -53,9 +53,9 @@ def _keep_best(
             for other in range(start, min(start + LANES, len(line))):
                 if line[other] <= worst:
                     continue
-                apart = np.hypot(places[unit, 0] - places[other, 0], places[unit, 1] - places[other, 1])
-                value, at = line[other] - penalty * max(1 - (apart / field) ** 2, 0), len(best) - 1
-                if apart > least and value > worst:
+                squared = (places[unit, 0] - places[other, 0]) ** 2 + (places[unit, 1] - places[other, 1]) ** 2
+                value, at = line[other] - penalty * max(1 - squared / (field * field), 0.0), len(best) - 1
+                if squared > least * least and value > worst:
                     while at > 0 and best[at - 1] < value:
                         best[at], nearest[unit, at] = best[at - 1], nearest[unit, at - 1]
                         at -= 1
@@ -66,9 +66,10 @@ def _keep_best(
 def look_alikes(points: np.ndarray, places: np.ndarray, spacing: float, drift: float) -> np.ndarray:
     """Each unit's most similar units by angle. Those nearby have to be more similar than those elsewhere."""
     nearest = np.empty((len(points), _NEIGHBORS), np.int32)
+    columns = points.T.copy()
 
     def search(first: int) -> None:
-        cosines = points[first : first + _BLOCK] @ points.T
+        cosines = points[first : first + _BLOCK] @ columns
         _keep_best(cosines, first, places, _SAME_CELL * spacing, FIELD, _PENALTY_A_DRIFT * drift, nearest)
 
     on_cores(search, range(0, len(points), _BLOCK))

@@ -9,7 +9,18 @@ from scipy import sparse
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.cores import on_cores, shares_of
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.runtime.simd import LANES, lane_max, load, maximum
+from spotfield._core.runtime.simd import (
+    LANES,
+    NEVER,
+    lane_max,
+    lanes_of,
+    load,
+    log,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+)
 from spotfield._core.signatures.counting import without_gaps
 from spotfield._core.signatures.evidence import STRAY_SHARE
 from spotfield._core.vectors.groups import label_sums
@@ -26,7 +37,21 @@ def ratios_of(pooled: np.ndarray, overall: np.ndarray) -> np.ndarray:
     return ratios / (ratios @ overall)[:, None]
 
 
-@kernel(fastmath=True)
+@kernel(forceinline=True)
+def _best_of(values: np.ndarray, likely: int) -> int:
+    """The position of the highest of whole vectors of values, which is `likely` if that is one."""
+    best = load(values, 0)
+    for lane in range(LANES, len(values), LANES):
+        best = maximum(best, load(values, lane))
+    top, position = lane_max(best), 0
+    if values[likely] == top:
+        return likely
+    while position < len(values) - 1 and values[position] != top:
+        position += 1
+    return position
+
+
+@kernel
 def _choose(
     starts: np.ndarray,
     genes: np.ndarray,
@@ -34,35 +59,47 @@ def _choose(
     labels: np.ndarray,
     priors: np.ndarray,
     table: np.ndarray,
-    slopes: np.ndarray,
     rest: np.ndarray,
+    slopes: np.ndarray,
     chosen: np.ndarray,
     winners: np.ndarray,
 ) -> None:
-    evidence, own = np.empty_like(priors), np.zeros(len(table), np.float32)
-    without = np.full(len(priors) + LANES, -3e38, np.float32)
-    for unit, old in enumerate(labels):
-        depth = np.float32(0)
-        for state in range(len(priors)):
-            evidence[state] = priors[state]
-        for at in range(starts[unit], starts[unit + 1]):
-            gene, count = genes[at], counts[at]
-            depth += count
-            for state in range(len(priors)):
-                evidence[state] += count * table[gene, state]
-            if old >= 0:  # the table as it would be without this unit
-                own[gene] = count * np.log(1 - count * slopes[gene, old])
-                evidence[old] += own[gene]
-        chosen[unit] = evidence.argmax()
-        for at in range(starts[unit], starts[unit + 1] if len(winners) else 0):
-            gene, count = genes[at], counts[at]
-            for state in range(len(priors)):
-                without[state] = evidence[state] - count * table[gene, state] - (depth - count) * rest[gene, state]
-            without[old] -= own[gene]
-            best = load(without, 0)
-            for lane in range(LANES, len(priors), LANES):
-                best = maximum(best, load(without, lane))
-            winners[at] = chosen[unit] if without[chosen[unit]] == lane_max(best) else without.argmax()
+    width = len(priors)
+    evidence, without, own = (
+        np.zeros(width, np.float32),
+        np.zeros(width, np.float32),
+        np.zeros(len(table) + LANES, np.float32),
+    )
+    for unit in range(len(labels)):
+        first, end, old = starts[unit], starts[unit + 1], max(labels[unit], 0)
+        # What the table's entries for the unit's own state would lose without this unit.
+        for at in range(first, end):
+            own[at - first] = 1 - counts[at] * slopes[labels[unit] + 1, genes[at]]
+        for at in range(0, end - first, LANES):
+            store(own, at, log(load(own, at)))
+        depth = lost = np.float32(0)
+        for at in range(first, end):
+            own[at - first] *= counts[at]
+            depth, lost = depth + counts[at], lost + own[at - first]
+        for lane in range(0, width, 2 * LANES):
+            low, high = load(priors, lane), load(priors, lane + LANES)
+            for at in range(first, end):
+                low = multiply_add(splat(counts[at]), load(table, genes[at] * width + lane), low)
+                high = multiply_add(splat(counts[at]), load(table, genes[at] * width + lane + LANES), high)
+            store(evidence, lane, low)
+            store(evidence, lane + LANES, high)
+        evidence[old] += lost
+        chosen[unit] = _best_of(evidence, old)
+        for at in range(first, end if len(winners) else 0):
+            row, count, others = genes[at] * width, splat(counts[at]), splat(depth - counts[at])
+            for lane in range(0, width, LANES):
+                store(
+                    without,
+                    lane,
+                    load(evidence, lane) - count * load(table, row + lane) - others * load(rest, row + lane),
+                )
+            without[old] -= own[at - first]
+            winners[at] = _best_of(without, chosen[unit])
 
 
 def _round(counts: sparse.csr_matrix, labels: np.ndarray, blinded: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -73,12 +110,13 @@ def _round(counts: sparse.csr_matrix, labels: np.ndarray, blinded: bool) -> tupl
     slopes = (1 - STRAY_SHARE / ratios) / (pooled + _RATIO_PRIOR)  # of the table, in the state's count of the gene
     rest = np.log1p(-np.minimum(ratios * overall, 0.999))  # the log share of all other genes
     priors = _SIZE_POWER * np.log(np.bincount(labels + 1)[1:] + 1e-9)
-    tables = [np.ascontiguousarray(one.T, np.float32) for one in (priors, np.log(ratios), slopes, rest)]
+    tables = lanes_of(priors[None], NEVER, 2)[0], lanes_of(np.log(ratios).T, 0, 2), lanes_of(rest.T, 0, 2)
+    slopes = np.vstack([np.zeros_like(overall), slopes], dtype=np.float32)  # from label -1
     chosen, winners = np.empty_like(labels), np.empty(counts.nnz * blinded, np.int32)
 
     def choose(rows: slice) -> None:
         starts = counts.indptr[rows.start : rows.stop + 1]
-        _choose(starts, counts.indices, counts.data, labels[rows], *tables, chosen[rows], winners)
+        _choose(starts, counts.indices, counts.data, labels[rows], *tables, slopes, chosen[rows], winners)
 
     on_cores(choose, shares_of(len(labels), _UNITS_A_THREAD))
     return chosen, winners

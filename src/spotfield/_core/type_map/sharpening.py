@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spotfield._core.field.type_channels import NEVER
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.simd import (
     LANES,
+    NEVER,
     lane_max,
     lane_sum,
     lanes_of,
