@@ -148,13 +148,13 @@ def real_slides(without, rng):
             part = from_nuclei("embryo1").within(left, 0, left + 400, FITTED_BELOW)
             # Twice as it is, or the variants would outweigh it.
             yield from (("embryo1", one) for one in (part, *variants(part, rng)))
-    # Small cells in a stroma that is full of molecules. Its 60 cells would be learnt by heart from their truth alone.
+    # Small cells in a stroma that is full of molecules. Its 60 cells would be learnt by heart from their own truth.
     field, rng = cosmx_lung().within(right=COSMX_FITTED), np.random.default_rng(2)
-    for index in range(20):
-        part = field if index % 2 else by_distance_alone(field, rng)
-        part = part.grown(rng.choice([0, rng.uniform(-0.5, 0.5)]))
+    for _ in range(40):
+        left, top = rng.uniform(-30, 30, 2) + field.rows[["x", "y"]].min()
+        part = by_distance_alone(field, rng).within(left, top).grown(rng.choice([0, rng.uniform(-0.5, 1)]))
         part = lacking(part, rng.choice([0, 0.1]), rng)
-        part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.5, 1.3), 1), rng)
+        part = (thinned, with_fewer_genes)[rng.integers(2)](part, min(rng.uniform(0.4, 1.5), 1), rng)
         yield "cosmx", with_rich_segments(part, rng.uniform(0.6, 1.5), rng)
 
 

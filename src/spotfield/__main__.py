@@ -1,6 +1,6 @@
 import sys
 
-from spotfield._cli import main
+from spotfield._cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

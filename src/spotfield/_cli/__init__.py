@@ -1,10 +1,23 @@
 """The ``spotfield`` command. Nothing slow is imported until the arguments are known to be right."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
 
 from spotfield._cli._arguments import in_option_names, parse
+
+
+# Allocations between Python's searches for cycles. At its own 700, they take a seventh of importing and compiling.
+_SEARCH_EVERY = 200_000
+
+
+def command() -> int:
+    """`main` in a process of its own."""
+    gc.set_threshold(_SEARCH_EVERY)
+    status = main()
+    gc.freeze()  # or Python would search everything several times more as it exits
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

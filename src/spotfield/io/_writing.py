@@ -26,7 +26,7 @@ from spotfield.io._stored import quietly
 #: Writes a file or folder at the path that it is given.
 Job = Callable[[Path], Any]
 
-_COMPRESSOR = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+_TABLE_CODEC = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
 # A table is dozens of tiny arrays, each rewritten several times. Up to this many rows, that happens in memory.
 _MOST_ROWS_STAGED = 200_000
 
@@ -106,7 +106,8 @@ def _one_pixel(raster: DataArray) -> DataArray:
 def _write_pixels(raster: DataArray, path: Path) -> None:
     pixels = da.asarray(raster.data)
     layout = {"shape": pixels.shape, "chunks": pixels.chunksize, "dimension_names": raster.dims}
-    array = zarr.create_array(path, dtype=pixels.dtype, compressors=_COMPRESSOR, **layout)
+    # With spatialdata's codec, or an object that had read a raster could not tell the next version for its own.
+    array = zarr.create_array(path, dtype=pixels.dtype, **layout)
     da.store(pixels.rechunk(pixels.chunksize, method="tasks"), array, lock=False)
 
 
@@ -114,7 +115,7 @@ def _write_table(table: anndata.AnnData, path: Path) -> None:
     staged: dict = {}
     group = zarr.create_group(staged if table.n_obs <= _MOST_ROWS_STAGED else path, zarr_format=3)
     # A shard would be in memory as a whole.
-    anndata.io.write_elem(group, "/", table, dataset_kwargs={"compressors": _COMPRESSOR, "shards": None})
+    anndata.io.write_elem(group, "/", table, dataset_kwargs={"compressors": _TABLE_CODEC, "shards": None})
     annotated = table.uns.get(TableModel.ATTRS_KEY, {})
     zarr.open_group(group.store, mode="r+").attrs.update(
         {key: annotated.get(key) for key in ("region", "region_key", "instance_key")},

@@ -33,16 +33,20 @@ _SIDES = 450.0, 2000.0
 OUTCOME_BYTES = 100_000_000
 
 
-@kernel
 def sub_ticks(coords: np.ndarray) -> np.ndarray:
     """What tiling rounds off x and y. Carried as the column ``fine``, it settles on which side of an edge they lie."""
     fine = np.zeros((len(coords), 2), np.uint16)
+    _fill_sub_ticks(coords, fine)
+    return fine.reshape(-1).view(np.uint32)
+
+
+@kernel
+def _fill_sub_ticks(coords: np.ndarray, fine: np.ndarray) -> None:
     for row in range(len(coords)):
         for axis in range(2):
             ticks = coords[row, axis] * TICKS_PER_MICRON
             if np.isfinite(ticks):
-                fine[row, axis] = min((ticks - np.floor(ticks)) * 2**16, 2**16 - 1)
-    return fine.reshape(-1).view(np.uint32)
+                fine[row, axis] = min((ticks - np.floor(ticks)) * 2**16, 2**16 - 1.0)
 
 
 def exact_coords(molecules: Molecules) -> np.ndarray:

@@ -87,18 +87,21 @@ def _put(out: np.ndarray, row: int, column: int, group: tuple[float, ...]) -> in
 @kernel(fastmath=True, error_model="numpy")
 def _sum_nearby(x: np.ndarray, y: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each place, the sums of the four `values` of the others, fading over two pixels."""
-    left, top, scale = x.min() - 1.001 * _NEARBY, y.min() - 1.001 * _NEARBY, 1 / _NEARBY
-    shape = int((x.max() - left) * scale) + 3, int((y.max() - top) * scale) + 3, 4
-    raster, sums = np.zeros(shape, np.float32), np.empty_like(values)
+    left, top, right, bottom = x[0], y[0], x[0], y[0]
+    for i in range(len(x)):
+        left, top, right, bottom = min(left, x[i]), min(top, y[i]), max(right, x[i]), max(bottom, y[i])
+    x0, y0, scale = left - 1.001 * _NEARBY, top - 1.001 * _NEARBY, 1 / _NEARBY
+    raster = np.zeros((int((right - x0) * scale) + 3, int((bottom - y0) * scale) + 3, 4), np.float32)
+    sums = np.empty(values.shape, np.float32)
     for i in range(len(x)):
         for k in range(4):
-            raster[np.uint32((x[i] - left) * scale), np.uint32((y[i] - top) * scale), k] += values[i, k]
+            raster[np.uint32((x[i] - x0) * scale), np.uint32((y[i] - y0) * scale), k] += values[i, k]
     for i in range(len(x)):
-        u, v = (x[i] - left) * scale, (y[i] - top) * scale
+        u, v = (x[i] - x0) * scale, (y[i] - y0) * scale
         column, line = np.uint32(u), np.uint32(v)
-        right, below = np.float32(u - column), np.float32(v - line)
+        beside, below = np.float32(u - column), np.float32(v - line)
         s0, s1, s2, s3 = -values[i, 0], -values[i, 1], -values[i, 2], -values[i, 3]
-        for a, across in enumerate((np.float32(1) - right, np.float32(1), right)):
+        for a, across in enumerate((np.float32(1) - beside, np.float32(1), beside)):
             for b, down in enumerate((np.float32(1) - below, np.float32(1), below)):
                 c, r, share = np.uint32(column + a - 1), np.uint32(line + b - 1), across * down
                 s0, s1 = s0 + share * raster[c, r, 0], s1 + share * raster[c, r, 1]

@@ -17,6 +17,8 @@ REACH = 4.0
 
 # A wide Gaussian is a narrow one, stamped for each molecule, and a blur. Under 1.5 pixels the blur would alias.
 _STAMP_SIGMA, _NARROWEST_SPLIT = 0.85, 1.5
+# A slide's density keeps its floats' bits down to this one. The others are noise, and a third of it in a store.
+_LAST_BIT = 2**12
 
 
 def radius_of(sigma: float) -> int:
@@ -133,11 +135,16 @@ def density_window(near: Neighborhood, window: Window, grid: Grid, bandwidth: fl
     return image[spare : grid.planes - spare, margin:-margin, margin:-margin, 0]
 
 
+def _rounded_window(near: Neighborhood, window: Window, grid: Grid, bandwidth: float) -> np.ndarray:
+    bits = density_window(near, window, grid, bandwidth).view(np.uint32)
+    return ((bits + np.uint32(_LAST_BIT // 2)) & ~np.uint32(_LAST_BIT - 1)).view(np.float32)
+
+
 def density(tiles: Tiles, grid: Grid, bandwidth: float) -> np.ndarray:
-    """The estimate for all molecules together on a whole grid."""
+    """The estimate for all molecules together on a whole grid, rounded to 1 part in 4,000."""
     result = blank(grid.shape, np.float32)
     halo = halo_of(bandwidth, grid)
-    tiles.fill([result], density_window, grid, halo=halo, description="Density", bandwidth=bandwidth)
+    tiles.fill([result], _rounded_window, grid, halo=halo, description="Density", bandwidth=bandwidth)
     return result
 
 

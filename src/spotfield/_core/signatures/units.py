@@ -121,57 +121,43 @@ def _units_of_squares(
     return count_matrix(np.where(gene >= 0, unit, -1), gene, weight, (n_units, n_genes)), np.vstack(places)
 
 
-@kernel
 def _rasterise(coords: np.ndarray, counts: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each molecule's flat pixel, the (z, y, x) of the first pixel, and the molecules in each."""
-    indices = np.zeros((len(coords), 3), np.int64)
-    first, shape = np.zeros(3, np.int64), np.ones(3, np.int64)
-    for axis in range(coords.shape[1]):
-        for row in range(len(coords)):
-            indices[row, 2 - axis] = np.floor(coords[row, axis] / size)
-        first[2 - axis] = indices[:, 2 - axis].min()
-        shape[2 - axis] = indices[:, 2 - axis].max() - first[2 - axis] + 1
-    pixels, image = np.empty(len(coords), np.int32), np.zeros(shape[0] * shape[1] * shape[2], np.float32)
-    for row in range(len(coords)):
-        z, y, x = indices[row, 0] - first[0], indices[row, 1] - first[1], indices[row, 2] - first[2]
-        pixels[row] = (z * shape[1] + y) * shape[2] + x
-        image[pixels[row]] += counts[row]
-    return pixels, first, image.reshape((shape[0], shape[1], shape[2]))
-
-
-@kernel(forceinline=True)
-def _claim_ball(owner: np.ndarray, nearest: np.ndarray, unit: int, z: float, y: float, x: float) -> None:
-    """Give a unit the pixels within a spacing of it that have no nearer one."""
-    reach = _PIXELS_A_SPACING
-    for plane in range(max(int(z) - reach + 1, 0), min(int(z) + reach + 1, owner.shape[0])):
-        for row in range(max(int(y) - reach + 1, 0), min(int(y) + reach + 1, owner.shape[1])):
-            for column in range(max(int(x) - reach + 1, 0), min(int(x) + reach + 1, owner.shape[2])):
-                distance = (plane - z) ** 2 + (row - y) ** 2 + (column - x) ** 2
-                if distance < nearest[plane, row, column]:
-                    owner[plane, row, column], nearest[plane, row, column] = unit, distance
+    pixels, first, shape = 0, np.zeros(3, int), np.ones(3, int)
+    for axis in range(3 - coords.shape[1], 3):
+        indices = np.floor(coords[:, 2 - axis] / size).astype(int)
+        first[axis], shape[axis] = indices.min(), np.ptp(indices) + 1
+        pixels = pixels * shape[axis] + (indices - first[axis])
+    return pixels, first, np.bincount(pixels, counts, shape.prod()).astype(np.float32).reshape(shape)
 
 
 @kernel
+def _claim_balls(owner: np.ndarray, nearest: np.ndarray, centres: np.ndarray, only_if_free: bool) -> int:
+    """Give each centre (z, y, x) the pixels within a spacing of it that have no nearer one. Returns their number."""
+    n_units, reach = 0, _PIXELS_A_SPACING
+    for index in range(len(centres)):
+        z, y, x = centres[index, 0], centres[index, 1], centres[index, 2]
+        if only_if_free and owner[int(z), int(y), int(x)] >= 0:
+            continue
+        for plane in range(max(int(z) - reach + 1, 0), min(int(z) + reach + 1, owner.shape[0])):
+            for row in range(max(int(y) - reach + 1, 0), min(int(y) + reach + 1, owner.shape[1])):
+                for column in range(max(int(x) - reach + 1, 0), min(int(x) + reach + 1, owner.shape[2])):
+                    distance = (plane - z) * (plane - z) + (row - y) * (row - y) + (column - x) * (column - x)
+                    if distance < nearest[plane, row, column]:
+                        owner[plane, row, column], nearest[plane, row, column] = n_units, distance
+        n_units += 1
+    return n_units
+
+
 def _share_out_pixels(image: np.ndarray, ranked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each flat pixel's unit or -1, and the units' centres. The `ranked` pixels seed them, a spacing apart."""
-    _, height, width = image.shape
-    owner, nearest = np.full(image.shape, -1, np.int32), np.full(image.shape, _PIXELS_A_SPACING**2, np.float32)
-    flat, masses, n_units = owner.reshape(-1), image.reshape(-1), 0
-    for pixel in ranked:
-        if flat[pixel] < 0:
-            _claim_ball(owner, nearest, n_units, pixel // (height * width), pixel // width % height, pixel % width)
-            n_units += 1
-    centres = np.zeros((n_units, 3))
+    centres = np.column_stack(np.unravel_index(ranked, image.shape)).astype(float)
+    masses = image.ravel()[ranked].astype(float)
+    moments = centres.T * masses
     for step in range(_CENTRING_ROUNDS):
-        if step:
-            owner[:], nearest[:] = -1, _PIXELS_A_SPACING**2
-            for unit in range(n_units):
-                _claim_ball(owner, nearest, unit, centres[unit, 0], centres[unit, 1], centres[unit, 2])
-        sums = np.zeros((n_units, 4))
-        for pixel in ranked:
-            for axis, value in enumerate((pixel // (height * width), pixel // width % height, pixel % width, 1)):
-                sums[flat[pixel], axis] += masses[pixel] * value * (flat[pixel] >= 0)
-        for unit in range(n_units):
-            for axis in range(3):
-                centres[unit, axis] = sums[unit, axis] / max(sums[unit, 3], 1e-9)
-    return flat, centres
+        owner, nearest = np.full(image.shape, -1, np.int32), np.full(image.shape, _PIXELS_A_SPACING**2, np.float32)
+        n_units = _claim_balls(owner, nearest, centres, step == 0)
+        units = owner.ravel()[ranked] + 1
+        totals, *sums = (np.bincount(units, one, n_units + 1)[1:] for one in (masses, *moments))
+        centres = np.column_stack(sums) / np.maximum(totals, 1e-9)[:, None]
+    return owner.ravel(), centres

@@ -56,17 +56,33 @@ def height_bin(height: float) -> int:
     return min(int(abs(height) / _HEIGHT_STEP), _HEIGHTS - 1)
 
 
-@kernel(fastmath=True)
+@kernel(forceinline=True)
+def count_sources(far: np.ndarray, cell: int) -> int:
+    """Those of a cell that are no padding."""
+    n_sources = 0
+    while n_sources < SOURCES and far[cell, n_sources] > 0:
+        n_sources += 1
+    return n_sources
+
+
 def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Molecules by target and gene; by source too; and as [attributed, predicted], by rate and by height."""
+    seen, by_gene = np.zeros_like(leaks.profiles), np.zeros_like(leaks.arriving)
+    by_rate, at_height = np.zeros((2, *leaks.rates.shape)), np.zeros((2, _HEIGHTS))
+    _add_to_tally(exposed, leaks, seen, by_gene, by_rate, at_height)
+    return seen, by_gene, by_rate, at_height
+
+
+@kernel(fastmath=True)
+def _add_to_tally(
+    exposed: Exposed, leaks: Leaks, seen: np.ndarray, by_gene: np.ndarray, by_rate: np.ndarray, at_height: np.ndarray
+) -> None:
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
     profiles, _, arriving, _, rates, by_height, _ = leaks
-    seen, by_gene, by_rate = np.zeros_like(profiles), np.zeros_like(arriving), np.zeros((2, *rates.shape))
-    at_height, at = np.zeros((2, _HEIGHTS)), 0
     near_odds, far_odds = np.zeros(SOURCES, np.float32), np.zeros(SOURCES, np.float32)
-    near_rates, sums = np.zeros(SOURCES, np.float32), np.zeros((SOURCES, 2, 2), np.float32)
+    near_rates, sums, at = np.zeros(SOURCES, np.float32), np.zeros((SOURCES, 2, 2), np.float32), 0
     for cell, target in enumerate(lineages):
-        n_sources, sums[:] = np.count_nonzero(far[cell]), 0
+        n_sources = count_sources(far, cell)
         for slot in range(n_sources):
             near_rates[slot] = rates[target, sources[cell, slot], 0]
             far_odds[slot] = rates[target, sources[cell, slot], 1] * far[cell, slot]
@@ -93,8 +109,8 @@ def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.n
             for kind in range(2):
                 for channel in range(2):
                     by_rate[kind, target, sources[cell, slot], channel] += sums[slot, kind, channel]
+                    sums[slot, kind, channel] = 0
         at += lengths[cell]
-    return seen, by_gene, by_rate, at_height
 
 
 def _first_profiles(exposed: Exposed, raw: np.ndarray) -> np.ndarray:

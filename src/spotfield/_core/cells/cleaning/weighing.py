@@ -3,7 +3,7 @@
 import numpy as np
 
 from spotfield._core.cells.cleaning.exposure import SOURCES, Exposed
-from spotfield._core.cells.cleaning.leaks import RESPONSE, Leaks, height_bin
+from spotfield._core.cells.cleaning.leaks import RESPONSE, Leaks, count_sources, height_bin
 from spotfield._core.runtime.kernels import kernel
 
 # How far one cell's log odds of a source may differ from its pair's, and change with each unit of height.
@@ -79,10 +79,10 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
     """By molecule and source, the probability that it leaked in from there."""
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
     profiles, leaking, arriving, removable, rates, by_height, _ = leaks
-    foreign, at = np.zeros_like(near), 0
+    foreign, at = np.zeros(near.shape, np.float32), 0
     found, expected = np.zeros(profiles.shape[1], np.float32), np.zeros(SOURCES, np.float32)
     for cell, target in enumerate(lineages):
-        first, at, n_sources = at, at + lengths[cell], np.count_nonzero(far[cell])
+        first, at, n_sources = at, at + lengths[cell], count_sources(far, cell)
         odds, ratios = np.empty((at - first, n_sources), np.float32), np.empty((at - first, n_sources), np.float32)
         for slot, source in enumerate(sources[cell, :n_sources]):
             for row in range(first, at):
