@@ -17,6 +17,7 @@ from spatialdata._io.format import SpatialDataContainerFormatV01
 from spatialdata.transformations import Scale, get_transformation, set_transformation
 
 import spotfield as sf
+from spotfield._elements.store.fingerprints import content_of
 from spotfield.io import _save, _swap
 
 
@@ -152,6 +153,27 @@ def test_an_overtaken_object_catches_up_and_undoes_nothing(store):
         assert ("late" in one["table"].obs, "early" in one["spots"]) == (True, True)
         assert {"early", "late", "owner"} <= set(one.attrs)
         assert list(one["cell_types_table"].obs["cell_type"]) == ["right", "left"]
+
+
+def test_rasters_and_tables_are_stored_as_spatialdata_would(tmp_path):
+    sdata = sf.datasets.simulate(size=60, n_genes=20)
+    sf.tl.ssam(sdata)
+    sf.tl.sparcle(sdata)
+    del sdata["vector_field"]
+    sdata["uneven"] = sdata["density"].chunk({"y": (7, 30, sdata["density"].shape[1] - 37)})
+    sdata["loose"] = sdata["sparcle_table"].copy()
+    del sdata["loose"].uns["spatialdata_attrs"], sdata["loose"].uns["spotfield"]
+    expected = {name: content_of(element) for _, name, element in sdata.gen_elements()}
+    sf.io.save(sdata, tmp_path / "ours")
+    ours = sd.read_zarr(tmp_path / "ours")
+    assert {name: content_of(element) for _, name, element in ours.gen_elements()} == expected
+    sdata.write(tmp_path / "theirs")
+    for kind in "images", "labels", "tables":
+        nodes = [
+            {name: dict(node.attrs) for name, node in zarr.open_group(tmp_path / side / kind).members(None)}
+            for side in ("ours", "theirs")
+        ]
+        assert nodes[0] == nodes[1]
 
 
 def test_a_table_is_never_saved_beside_another_saves_map(store):

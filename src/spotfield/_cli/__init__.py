@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from spotfield._cli._arguments import in_option_names, parse
 
-
 # Allocations between Python's searches for cycles. At its own 700, they take a seventh of importing and compiling.
 _SEARCH_EVERY = 200_000
 

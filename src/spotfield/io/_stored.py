@@ -15,7 +15,7 @@ import dask.dataframe as dd
 import zarr
 from dask.base import tokenize
 from geopandas import GeoDataFrame
-from spatialdata import SpatialData, read_zarr
+from spatialdata import SpatialData, get_dask_backing_files, read_zarr
 from xarray import DataArray, DataTree
 
 from spotfield._elements.store.backing import entries_of
@@ -150,7 +150,9 @@ class Stored:
 
     def backs(self, name: str, element: Any) -> bool:
         """Whether a lazy element is the stored one, with the same pixels or rows and the same metadata."""
-        if self.kinds.get(name) not in LAZY_KINDS or type(stored := self.element(name)) is not type(element):
+        if self.kinds.get(name) not in LAZY_KINDS or not get_dask_backing_files(element):
+            return False
+        if type(stored := self.element(name)) is not type(element):
             return False
         if isinstance(element, dd.DataFrame):
             source = element.expr

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from spatialdata.models import TableModel
 from xarray import DataArray
 from zarr.codecs import BloscCodec
 
+from spotfield._elements.store.changes import KINDS
 from spotfield.io._column_types import with_known_types
 from spotfield.io._pieces import ROW_NUMBERS
 from spotfield.io._stored import quietly
@@ -33,42 +35,40 @@ _MOST_ROWS_STAGED = 200_000
 
 def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_format: int) -> None:
     """`path` is in a folder of its own, where the bulk waits until the store is there to take it."""
-    stand_ins, jobs, tables = dict(elements), {}, {}
+    stand_ins, jobs = dict(elements), {}
     for name, element in elements.items():
         if isinstance(element, dd.DataFrame):
             points = with_known_types(element)
-            stand_ins[name], jobs[f"points/{name}/points.parquet"] = _without_rows(points), _points_writer(points)
+            stand_ins[name], jobs["points", name, "points.parquet"] = _without_rows(points), _points_writer(points)
         elif zarr_format == 2:
             continue
         elif isinstance(element, GeoDataFrame):
-            stand_ins[name], jobs[f"shapes/{name}/shapes.parquet"] = element.iloc[:1].copy(), _shapes_writer(element)
+            stand_ins[name], jobs["shapes", name, "shapes.parquet"] = element.iloc[:1].copy(), _shapes_writer(element)
         elif isinstance(element, DataArray):
             kind = "images" if "c" in element.dims else "labels"
             # The one level of a raster is "0" or "s0", by the version of ome-zarr.
-            stand_ins[name], jobs[f"{kind}/{name}/*0"] = _one_pixel(element), partial(_write_pixels, element)
+            stand_ins[name], jobs[kind, name, "*0"] = _one_pixel(element), partial(_write_pixels, element)
         elif isinstance(element, anndata.AnnData):
-            tables[name] = stand_ins.pop(name)
+            jobs["tables", name, ""] = partial(_write_table, stand_ins.pop(name))
     formats = SpatialDataContainerFormatV01() if zarr_format == 2 else None
     waiting = {location: path.with_name(f"{path.name}-bulk") / str(number) for number, location in enumerate(jobs)}
-    # The layout and the tables are mostly Python and the bulk is not, so they overlap well.
-    with quietly(), ThreadPoolExecutor(1) as beside:
-        started = [beside.submit(_write_bulk, job, waiting[location]) for location, job in jobs.items()]
-        try:
-            part = SpatialData.init_from_elements(stand_ins, attrs=attrs)
-            part.write(path, consolidate_metadata=False, sdata_formats=formats)
-            for name, table in SpatialData(tables=tables).tables.items():  # which checks them
-                zarr.open_group(path, mode="r+", use_consolidated=False).require_group("tables")
-                _write_table(table, path / "tables" / name)
-            for job in started:
-                job.result()
-        finally:
-            beside.shutdown(cancel_futures=True)
-    for location, bulk in waiting.items():
-        folder, _, pattern = location.rpartition("/")
-        (stand_in,) = (path / folder).glob(pattern)
-        if stand_in.is_dir():
-            shutil.rmtree(stand_in)
-        bulk.replace(stand_in)
+    with quietly(), ExitStack() as stack:
+        # The layout and the tables are mostly Python and the rest is not. Those of one kind take turns, for memory.
+        lanes = {kind: ThreadPoolExecutor(1) for kind in KINDS}
+        for lane in lanes.values():
+            stack.callback(lane.shutdown, cancel_futures=True)
+        started = [lanes[location[0]].submit(_write_bulk, job, waiting[location]) for location, job in jobs.items()]
+        part = SpatialData.init_from_elements(stand_ins, attrs=attrs)
+        part.write(path, consolidate_metadata=False, sdata_formats=formats)
+        for job in started:
+            job.result()
+    for (kind, name, pattern), bulk in waiting.items():
+        if kind == "tables":
+            zarr.open_group(path, mode="r+", use_consolidated=False).require_group(kind)
+        (place,) = (path / kind / name).glob(pattern) if pattern else [path / kind / name]
+        if place.is_dir():
+            shutil.rmtree(place)
+        bulk.replace(place)
 
 
 def _write_bulk(job: Job, path: Path) -> None:
@@ -89,7 +89,8 @@ def _points_writer(points: dd.DataFrame) -> Job:
     repeating = [name for name in points.columns if name not in encodings]
     points = points.copy()
     del points.attrs["transform"]
-    return partial(points.to_parquet, compression="zstd", use_dictionary=repeating, column_encoding=encodings)
+    options = {"use_dictionary": repeating, "column_encoding": encodings, "write_statistics": list(encodings)}
+    return partial(points.to_parquet, compression="zstd", **options)
 
 
 def _shapes_writer(shapes: GeoDataFrame) -> Job:
@@ -112,6 +113,7 @@ def _write_pixels(raster: DataArray, path: Path) -> None:
 
 
 def _write_table(table: anndata.AnnData, path: Path) -> None:
+    SpatialData(tables={"table": table})  # which checks it
     staged: dict = {}
     group = zarr.create_group(staged if table.n_obs <= _MOST_ROWS_STAGED else path, zarr_format=3)
     # A shard would be in memory as a whole.

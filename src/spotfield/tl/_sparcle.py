@@ -1,3 +1,4 @@
+import operator
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from spotfield._core.cells.profiles import cluster_cells
 from spotfield._core.cells.slide_model import fit_slide
 from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
+from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import unspool
 from spotfield._core.runtime.tasks import share, task
@@ -180,9 +182,9 @@ def sparcle(
     frames = [
         task(_annotated, batch, names, held=held, checksum=read.notes["checksum"]) for batch, held, read in batches
     ]
-    counts = totals.counts()
+    counts, segmented = on_cores(operator.call, [totals.counts, totals.segmented])
     table = new_cell_table(counts, segments.names, tiles.genes, segments.centres(counts, totals.heights))
-    table.layers["segmented"] = totals.segmented()
+    table.layers["segmented"] = segmented
     outlines, assigned = outlines_of(segments.hulls, totals.extents), totals.assigned
     del totals
     release_freed()

@@ -30,7 +30,7 @@ def reassigned(rows, centres, nucleus_radii, **options):
     return rows.assign(cell=rows["sparcle_cell"].astype(float))
 
 
-@pytest.mark.parametrize("name", ["first pass", "found cells"])
+@pytest.mark.parametrize("name", ["pairs", "found cells"])
 def test_the_network_is_its_matrix_products(name):
     first, second, last = layers = network.fitted(name)
     features = np.random.default_rng(0).uniform(-1, 1, (150, len(first) - 1)).astype(np.float32)

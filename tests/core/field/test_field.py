@@ -72,10 +72,15 @@ def test_maxima_are_those_of_the_dense_field(high, thresholds):
     sf.pp.vector_field(sdata, bandwidth=2.5, ndim=len(high))
     sf.pp.local_maxima(sdata)
     field, total = sdata["vector_field"].to_numpy(), sdata["density"].to_numpy()[0]
-    chosen = (total == ndimage.maximum_filter(total, 3)) & (field.max(axis=0) > thresholds[0]) & (total > thresholds[1])
-    table = sdata["maxima_table"]
-    np.testing.assert_allclose(table.obsm["spatial"], pixel_centres(sdata["density"])[chosen])
-    np.testing.assert_allclose(table.X.toarray(), field[:, chosen].T, atol=1e-6)
+    tops = (total == ndimage.maximum_filter(total, 3)) & (field.max(axis=0) > thresholds[0]) & (total > thresholds[1])
+    table, centres = sdata["maxima_table"], pixel_centres(sdata["density"])
+    chosen = np.isclose(centres[tops][:, None], table.obsm["spatial"]).all(axis=2).any(axis=1)
+    # The density is rounded, so two pixels of one peak may be level.
+    peaks, n_peaks = ndimage.label(tops, np.ones((3,) * tops.ndim))
+    assert sorted(peaks[tops][chosen]) == list(range(1, n_peaks + 1))
+    chosen = tuple(np.argwhere(tops)[chosen].T)
+    np.testing.assert_allclose(table.obsm["spatial"], centres[chosen])
+    np.testing.assert_allclose(table.X.toarray(), field[:, *chosen].T, atol=1e-6)
 
 
 @pytest.fixture

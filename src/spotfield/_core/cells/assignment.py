@@ -73,9 +73,10 @@ class Assignment:
 
 def _normalise(scores: np.ndarray, pairs: Pairs, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
     """The chance of each pair, and each molecule's chance of no cell, whose score is 0."""
-    odds, held = np.exp(scores.clip(-30, 30)), scene.holder >= 0
-    totals = (np.bincount(pairs.molecule, odds, len(held)) + ~held).astype(np.float32)
-    return odds / totals[pairs.molecule], ~held / totals
+    odds, dangling = np.exp(scores.clip(-30, 30)), (scene.holder < 0).astype(np.float32)
+    totals = dangling.copy()
+    np.add.at(totals, pairs.molecule, odds)
+    return odds / totals.take(pairs.molecule), dangling / totals
 
 
 @kernel

@@ -30,7 +30,9 @@ def hulls_of(coords: np.ndarray, owner: np.ndarray, n: int) -> np.ndarray:
 def merge_hulls(hulls: np.ndarray, owner: np.ndarray, n: int) -> np.ndarray:
     """The hull of each owner's hulls."""
     merged = empty_hulls(n)
-    np.maximum.at(merged, owner, hulls)
+    merged[owner] = hulls
+    shared = np.flatnonzero(np.bincount(owner)[owner] > 1)  # few, and `at` is slow
+    np.maximum.at(merged, owner[shared], hulls[shared])
     return merged
 
 
