@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from helpers import as_sdata, scattered
@@ -33,6 +34,22 @@ def test_an_upgrade_of_inlined_code_reaches_cached_kernels(tmp_path):
     with (package / "_core" / "runtime" / "simd.py").open("a") as file:
         file.write("\nmultiply_add = _ternary(lambda builder, a, b, c: builder.fadd(a, b))\n")
     assert deposited() == ["5.0", "0"]
+
+
+def test_lanes_pick_their_pixels_or_those_at_the_edge():
+    @numba.njit
+    def picked(raster, rows, columns):
+        out = np.empty(simd.LANES, np.float32)
+        simd.store(out, 0, simd.pick(raster, simd.load(rows, 0), simd.load(columns, 0)))
+        return out
+
+    rng = np.random.default_rng(0)
+    for shape in (1, 1), (1, 9), (7, 1), (13, 5):
+        raster = rng.random(shape, np.float32)
+        places = rng.uniform(-4, 16, (2, simd.LANES)).astype(np.float32)
+        places[:, :2] = -1e30, 1e30
+        rows, columns = (np.clip(one, 0, length - 1).astype(int) for one, length in zip(places, shape, strict=True))
+        np.testing.assert_array_equal(picked(raster, *places), raster[rows, columns])
 
 
 GUARD = 256
