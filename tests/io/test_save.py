@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import anndata
+import geopandas as gpd
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
 import spatialdata as sd
 import zarr
 from objects import WINDOWS, reference, with_nuclei
@@ -18,7 +20,7 @@ from spatialdata.transformations import Scale, get_transformation, set_transform
 
 import spotfield as sf
 from spotfield._elements.store.fingerprints import content_of
-from spotfield.io import _save, _swap
+from spotfield.io import _save, _swap, _writing
 
 
 def files(folder):
@@ -174,6 +176,25 @@ def test_rasters_and_tables_are_stored_as_spatialdata_would(tmp_path):
             for side in ("ours", "theirs")
         ]
         assert nodes[0] == nodes[1]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("index", [pd.RangeIndex(3, 8), pd.Index([9, 2, 4, 1, 0]), pd.Index(list("abcde"), name="id")])
+def test_shapes_are_stored_as_spatialdata_would(tmp_path, monkeypatch, index):
+    monkeypatch.setattr(_writing, "_SHAPES_AT_ONCE", 2)
+    monkeypatch.setattr(_writing, "_MANY_ROWS", 2)
+    geometries = shapely.buffer(shapely.points(np.arange(5) * 9, 0.1), 3)
+    geometries[1] = geometries[1].difference(geometries[1].buffer(-1))
+    geometries[3] = shapely.MultiPolygon([geometries[3], shapely.box(50, 50, 51, 51)])
+    columns = {"kind": pd.Categorical(list("baabb"), list("bca")), "n": pd.array([1, None, 3, 4, 5], "Int16")}
+    shapes = gpd.GeoDataFrame({"note": list("vwxyz"), "geometry": geometries, **columns}, index)
+    sdata = sd.SpatialData(shapes={"cells": sd.models.ShapesModel.parse(shapes)})
+    sdata.write(tmp_path / "theirs")
+    sf.io.save(sdata, tmp_path / "ours")
+    ours, theirs = (sd.read_zarr(tmp_path / side)["cells"] for side in ("ours", "theirs"))
+    pd.testing.assert_frame_equal(ours.to_wkb(), theirs.to_wkb(), check_index_type=True)
+    pd.testing.assert_frame_equal(ours.to_wkb(), sdata["cells"].to_wkb())
+    assert ours.attrs == theirs.attrs
 
 
 def test_a_table_is_never_saved_beside_another_saves_map(store):

@@ -11,8 +11,13 @@ from typing import Any
 import anndata
 import dask.array as da
 import dask.dataframe as dd
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import shapely
 import zarr
 from geopandas import GeoDataFrame
+from geopandas.array import from_shapely
 from pandas.api.types import is_float_dtype, is_integer_dtype
 from spatialdata import SpatialData
 from spatialdata._io.format import CurrentTablesFormat, SpatialDataContainerFormatV01
@@ -20,6 +25,7 @@ from spatialdata.models import TableModel
 from xarray import DataArray
 from zarr.codecs import BloscCodec
 
+from spotfield._core.runtime.memory import release_freed
 from spotfield._elements.store.changes import KINDS
 from spotfield.io._column_types import with_known_types
 from spotfield.io._pieces import ROW_NUMBERS
@@ -31,6 +37,9 @@ Job = Callable[[Path], Any]
 _TABLE_CODEC = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
 # A table is dozens of tiny arrays, each rewritten several times. Up to this many rows, that happens in memory.
 _MOST_ROWS_STAGED = 200_000
+# With more rows in a table or shapes, elements are written one at a time, as each then takes much memory.
+_MANY_ROWS = 150_000
+_SHAPES_AT_ONCE = 10_000
 
 
 def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_format: int) -> None:
@@ -53,8 +62,10 @@ def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_forma
     formats = SpatialDataContainerFormatV01() if zarr_format == 2 else None
     waiting = {location: path.with_name(f"{path.name}-bulk") / str(number) for number, location in enumerate(jobs)}
     with quietly(), ExitStack() as stack:
-        # The layout and the tables are mostly Python and the rest is not. Those of one kind take turns, for memory.
+        # The layout and the tables are mostly Python and the rest is not, so each kind of element has its own thread.
         lanes = {kind: ThreadPoolExecutor(1) for kind in KINDS}
+        if any(isinstance(one, GeoDataFrame | anndata.AnnData) and len(one) > _MANY_ROWS for one in elements.values()):
+            lanes = dict.fromkeys(KINDS, ThreadPoolExecutor(1))
         for lane in lanes.values():
             stack.callback(lane.shutdown, cancel_futures=True)
         started = [lanes[location[0]].submit(_write_bulk, job, waiting[location]) for location, job in jobs.items()]
@@ -74,6 +85,7 @@ def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_forma
 def _write_bulk(job: Job, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     job(path)
+    release_freed()
 
 
 def _without_rows(points: dd.DataFrame) -> dd.DataFrame:
@@ -96,7 +108,18 @@ def _points_writer(points: dd.DataFrame) -> Job:
 def _shapes_writer(shapes: GeoDataFrame) -> Job:
     shapes = shapes.copy(deep=False)
     shapes.attrs = {name: value for name, value in shapes.attrs.items() if name != "transform"}
-    return partial(shapes.to_parquet, compression="zstd")
+    return partial(_write_shapes, shapes)
+
+
+def _write_shapes(shapes: GeoDataFrame, path: Path) -> None:
+    """Geopandas would hold the geometries four times over. So it writes the rest, and they are encoded in parts."""
+    name, geometries = shapes.geometry.name, shapes.geometry.to_numpy()
+    shapes.assign(**{name: from_shapely(np.full(len(shapes), None), shapes.crs)}).to_parquet(path)
+    table = pq.read_table(path)
+    parts = np.array_split(geometries, 1 + len(shapes) // _SHAPES_AT_ONCE)
+    encoded = pa.chunked_array((shapely.to_wkb(part, flavor="iso") for part in parts), pa.binary())
+    table = table.set_column(table.column_names.index(name), table.field(name), encoded)
+    pq.write_table(table, path, compression="zstd")
 
 
 def _one_pixel(raster: DataArray) -> DataArray:

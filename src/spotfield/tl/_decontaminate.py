@@ -15,7 +15,7 @@ from spotfield._core.cells.cleaning.cell_sample import sample_cells
 from spotfield._core.cells.cleaning.census import take_census
 from spotfield._core.cells.cleaning.exposure import HALO
 from spotfield._core.cells.cleaning.model import Cells, Model, fit_models
-from spotfield._core.cells.cleaning.slide import clean, enter_own_chances
+from spotfield._core.cells.cleaning.slide import enter_own_chances, expected_leaks, without_leaks
 from spotfield._core.runtime.arrays import largest_columns, positions_in
 from spotfield._core.runtime.checks import as_seed, listed
 from spotfield._core.runtime.memory import release_freed
@@ -113,11 +113,12 @@ def decontaminate(
     with transaction(sdata):
         for source, key, part, model in zip(sources, keys, parts, models, strict=True):
             counted, cells = read.pop(0), slides.pop(0)
-            after, by_source = clean(cells.blocks, cells.counts, model)
+            leaked, by_source = expected_leaks(cells.blocks, cells.counts.shape, model)
             elements = {f"{key}_transcripts": _weighed_points(counted, cells.blocks, model)} if transcripts else {}
             before, sample = cells.counts, cells.sample
             del counted, cells  # the sorted molecules
             release_freed()
+            after = without_leaks(before, leaked)
             record = Record(_STEP, {"table_key": source.table_key, **params}, source.points, inputs, source.sources)
             shares, left = audit(before, after, by_source, model, sample)
             record.contents, record.model = contents, {"lineages": np.array(names), "before": shares, "after": left}
@@ -150,6 +151,7 @@ def _groups(sources: list[Record], groupby: str) -> pd.Categorical:
 
 def _cells(counted: Counted, genes: list[str], seed: int, share: float) -> Cells:
     counts, census = take_census(counted.views(0), (len(counted.names), len(counted.tiles.genes)))
+    release_freed()
     sample = sample_cells(census, seed, share)
     return Cells(counted.views(HALO), counts, census, sample, positions_in(genes, counted.tiles.genes))
 

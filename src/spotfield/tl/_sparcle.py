@@ -130,7 +130,7 @@ def sparcle(
         Clusters that were found here are named ``c0``, ``c1``, …, unlike a map's types; with `labels_key` they are the
         map's types.
         ``uns["spotfield"]["model"]["share_by_iteration"]`` is the share of the molecules with a cell, at the start
-        and after each iteration.
+        and at the end. The paper flavor has one after each iteration.
     ``points["sparcle_transcripts"]``
         Every input row in input order, with ``sparcle_cell`` and ``sparcle_probability`` (both missing if it has no
         cell) and ``sparcle_status``: ``segmented``, ``reassigned``, ``unassigned`` or ``excluded``. In the paper

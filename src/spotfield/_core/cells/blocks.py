@@ -263,7 +263,7 @@ class Totals:
 
     def by_batch(self) -> list[Any]:
         """For each batch of input rows, held by a spool: each row's cell or -1, and its stored probability."""
-        spool, batches = Spool(OUTCOME_BYTES), []
+        spool, batches = Spool(OUTCOME_BYTES, total=6 * self.offsets[-1]), []
         # Several batches at a time, as each pass opens every outcome.
         groups = itertools.groupby(range(len(self.offsets) - 1), lambda batch: self.offsets[batch] // 20_000_000)
         for members in (list(group) for _, group in groups):

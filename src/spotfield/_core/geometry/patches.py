@@ -54,7 +54,7 @@ class Patches:
         self._side = CHUNK_PIXELS if np.prod(array.shape[:-2]) == 1 else CHUNK_PIXELS // 2
         self._n_columns = -(-array.shape[-1] // self._side)
         self._patches: dict[int, _Patch] = {}
-        self._spool, self._highest = Spool(settings.memory_budget // 5), [0]
+        self._spool, self._highest = Spool(settings.memory_budget // 5, total=array.nbytes), [0]
         if isinstance(array, np.ndarray):
             for index in da.core.slices_from_chunks(self._chunks):
                 self[index] = array[index]

@@ -34,6 +34,7 @@ MAX_GENES = 65_535
 MAX_ROWS = 2**32 - 1
 MAX_SHARDS = 8_000  # more than a glass slide
 _MANY_ROWS, _SAMPLE_ROWS = 5_000_000, 500_000
+_LEAST_ROW_BYTES = 10  # of a sorted molecule
 # A bin counts for at most this many times the median molecule's. That median is sought from a usual density per µm²,
 # and at first without the fullest few bins.
 _CAP, _CAP_ROUNDS, _USUAL_DENSITY, _SPECK_BINS = 4.0, 4, 1.0, 16
@@ -242,7 +243,7 @@ def tile_rows(
     `check` sees the batches' summaries before the costly half starts, and must refuse an input with no used row.
     """
     release_freed()
-    pieces_spool, shards_spool = Spool(), Spool()
+    pieces_spool = Spool()
     splitting = [task(_split, batch, spool=pieces_spool) for batch in batches]
     splits, summaries = keep_and_report(splitting, "Reading molecules")
     check(summaries)
@@ -272,7 +273,7 @@ def tile_rows(
             f"{MAX_SHARDS * SHARD_MICRONS**2 / 1e6:,.0f} mm². If the coordinates are not µm, pass `microns_per_unit`."
         )
 
-    step = 1 + sizes.total() // _SAMPLE_ROWS
+    step, shards_spool = 1 + sizes.total() // _SAMPLE_ROWS, Spool(total=_LEAST_ROW_BYTES * sizes.total())
 
     def merged(key: ShardKey, splits: list[Delayed]) -> Delayed:
         sources = [index for index, summary in enumerate(summaries) if key in summary.shard_sizes]

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 
 _LARGE_BYTES = 2**25
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -34,5 +35,5 @@ def write_filled(array: np.ndarray, index: Any, part: np.ndarray) -> None:
 def release_freed() -> None:
     """Arrow's pool and glibc's heap keep what threads have freed: after reading a slide, most of a gigabyte."""
     pyarrow.default_memory_pool().release_unused()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
-        trim(0)
+    if _trim_heap is not None:
+        _trim_heap(0)

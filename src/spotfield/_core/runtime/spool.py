@@ -50,12 +50,14 @@ class Spool:
     """Holds values in memory up to a budget and in temporary files beyond it.
 
     A task returns ``spool.put(value, nbytes)`` and its reader calls `unspool`. Workers in other processes manage
-    their own memory, so there `put` changes nothing.
+    their own memory, so there `put` changes nothing. If the `total` to come is known to be over twice the budget,
+    none is held, as that would gain little.
     """
 
-    def __init__(self, budget: int | None = None) -> None:
+    def __init__(self, budget: int | None = None, *, total: int = 0) -> None:
         in_process = dask.base.get_scheduler() in (None, dask.threaded.get, dask.local.get_sync)
-        self._room = (settings.memory_budget if budget is None else budget) if in_process else None
+        budget = settings.memory_budget if budget is None else budget
+        self._room = (budget if total <= 2 * budget else 0) if in_process else None
         self._lock = threading.Lock()
         self._folder = TemporaryFolder()
 

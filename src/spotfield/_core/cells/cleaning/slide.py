@@ -12,6 +12,7 @@ from spotfield._core.cells.cleaning.exposure import Exposed, expose
 from spotfield._core.cells.cleaning.model import Model
 from spotfield._core.cells.cleaning.weighing import weigh
 from spotfield._core.cells.counts import Tally, assemble
+from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, share, task
 from spotfield._core.signatures.counting import count_matrix
@@ -36,20 +37,26 @@ def _leaked(view: View, model: Model, *, spool: Spool) -> Any:
     return spool.put((Tally(cells, by_gene), Tally(cells, by_source)), 8 * (by_gene.nnz + by_source.nnz))
 
 
-def clean(
-    blocks: Sequence[Delayed], counts: sparse.csr_matrix, model: Model
+def expected_leaks(
+    blocks: Sequence[Delayed], shape: tuple[int, int], model: Model
 ) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
-    """The counts less each gene's expected leak, rounded; and that leak by cell and source."""
+    """What leaked into each cell: by gene, in whole molecules; and by source."""
     spool, shared = Spool(OUTCOME_BYTES), share(model)
     parts = list(run([task(_leaked, view, shared, spool=spool) for view in blocks], "Cleaning cells"))
-    leaked = assemble(lambda: (unspool(held)[0] for held in parts), counts.shape)
-    leaked.data = np.rint(leaked.data).astype(counts.dtype)
-    leaked.eliminate_zeros()
-    after = counts - leaked
+    release_freed()
+    by_gene = assemble(lambda: (unspool(held)[0] for held in parts), shape)
+    by_gene.data = np.rint(by_gene.data)
+    by_gene.eliminate_zeros()
+    return by_gene, assemble(lambda: (unspool(held)[1] for held in parts), (shape[0], len(model.leaks.profiles)))
+
+
+def without_leaks(counts: sparse.csr_matrix, leaked: sparse.csr_matrix) -> sparse.csr_matrix:
+    """In the counts' own dtype."""
+    after = counts - leaked.astype(counts.dtype)
     # Rounding can overshoot a count that is no whole number.
     np.maximum(after.data, 0, out=after.data)
     after.eliminate_zeros()
-    return after, assemble(lambda: (unspool(held)[1] for held in parts), (counts.shape[0], len(model.leaks.profiles)))
+    return after
 
 
 def enter_own_chances(view: View, model: Model, *, ledger: Ledger) -> Any:
