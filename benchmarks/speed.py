@@ -65,6 +65,8 @@ def maps():
         for name, options in (
             ("default", {}),
             ("one pass", {"sharpen": False}),
+            ("reference as it is", {"fit_reference": False}),
+            ("that in one pass", {"fit_reference": False, "sharpen": False}),
             ("correlation", {"method": "correlation"}),
         ):
 

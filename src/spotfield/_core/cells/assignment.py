@@ -41,10 +41,10 @@ class Assignment:
         rings = measure_rings(scene, kind, types.ratios)
         self.guess = Guess(chance, free, kind, types.ratios, lineage, lineages.ratios, inwardness, types.overall, rings)
 
-    def features(self, wanted: np.ndarray) -> Iterator[np.ndarray]:
+    def features(self, wanted: np.ndarray, first_cell: int = 0) -> Iterator[np.ndarray]:
         """Of the pairs of the `wanted` molecules in order, a few cells at a time."""
         cells = np.arange(len(self.scene.radii))
-        for first in cells[::_CELLS_AT_ONCE]:
+        for first in cells[first_cell::_CELLS_AT_ONCE]:
             yield describe(self.scene, self.pairs, self.guess, wanted, cells[first : first + _CELLS_AT_ONCE])
 
     def usual_features(self) -> np.ndarray:

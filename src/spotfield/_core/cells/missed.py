@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, sparse
 from scipy.spatial import cKDTree
 from scipy.special import expit
 
@@ -96,21 +96,19 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
         return None
     assignment = _scored(_with_seeds(view, centres, _SEED * radius), model)
     scene, pairs = assignment.scene, assignment.pairs
-    seed = pairs.cells() - (len(scene.radii) - len(centres))
-    ours = np.flatnonzero(seed >= 0)
-    molecule, seed = pairs.molecule[ours], seed[ours]
+    n_known = len(scene.radii) - len(centres)
+    ours = slice(pairs.starts[n_known], None)
+    molecule, seed = pairs.molecule[ours], pairs.cells()[ours] - n_known
     weights, held = assignment.guess.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
 
     # A seed is described by the means of its pairs' features, in its disc and outside it.
-    features = np.concatenate(list(assignment.features(np.ones(len(before), bool))))
-    described = np.column_stack([features[ours], before[scene.rows[molecule]]])
+    features = np.concatenate(list(assignment.features(np.ones(len(before), bool), n_known)))
+    described = np.column_stack([features, before[scene.rows[molecule]]])
     columns = [np.full(len(centres), len(centres) / len(scene.radii))]
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))
-        columns += [
-            np.log1p(total),
-            *(np.bincount(seed, part * one, len(centres)) / (total + 0.1) for one in described.T),
-        ]
+        by_seed = sparse.csr_matrix((part, (seed, np.arange(len(seed)))), (len(centres), len(seed)))
+        columns += [np.log1p(total), by_seed @ described / (total[:, None] + 0.1)]
     owner = np.where(assignment.guess.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
     extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))

@@ -10,6 +10,7 @@ from spotfield._core.cells.nearest import nearest_segments
 from spotfield._core.cells.profiles import Profiles, fit_profiles
 from spotfield._core.cells.scene import reaches_of
 from spotfield._core.geometry.hulls import centres_of, merge_hulls, radii_of
+from spotfield._core.molecules.shards import Box
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.draws import lottery
 from spotfield._core.runtime.tasks import run, task
@@ -17,6 +18,7 @@ from spotfield._core.signatures.counting import count_matrix
 
 _MOST_CELLS = 8_000  # a type of 1 cell in 500 then has 16
 _SQUARE = 100.0  # µm: cells are sampled by squares, so that each has its neighbours
+_LONGEST_STRIP = 8  # squares in a row that are read at once, since each read of a label image is slow
 _RIM = 2.0  # µm around a segment that count towards its type, since a nucleus may be empty
 _LONGEST_OWN_REACH = 50.0  # µm: no cell body extends further from its nucleus
 
@@ -43,6 +45,14 @@ def _count_cores(view: View) -> tuple[np.ndarray, sparse.csr_matrix, sparse.csr_
     return cells[inside], segmented[inside].sorted_indices(), rims[inside].sorted_indices()
 
 
+def _strips(squares: np.ndarray) -> list[Box]:
+    """The same area, in fewer boxes."""
+    x, y = squares[np.lexsort(squares.T)].T
+    breaks = np.flatnonzero((np.diff(x) != 1) | (np.diff(y) != 0) | (x[1:] % _LONGEST_STRIP == 0)) + 1
+    strips = (rows for rows in np.split(np.column_stack([x, y]), breaks) if len(rows))
+    return [tuple((np.append(rows[0], rows[-1] + 1) * _SQUARE).tolist()) for rows in strips]
+
+
 def fit_slide(
     tiles: Tiles, cells: Segmentation, types: np.ndarray | None, reach: float | None, seed: int
 ) -> SlideModel:
@@ -53,12 +63,13 @@ def fit_slide(
     on_slide = ((centres > tiles.low[:2] - _SQUARE) & (centres < tiles.high[:2] + _SQUARE)).all(axis=1)
     squares, sizes = np.unique((centres[on_slide] // _SQUARE).astype(int), axis=0, return_counts=True)
     order = np.argsort(lottery(squares, seed))
-    chosen = squares[order[np.cumsum(sizes[order]) - sizes[order] < _MOST_CELLS]] * _SQUARE
-    boxes = [(x, y, x + _SQUARE, y + _SQUARE) for x, y in chosen.tolist()]
+    boxes = _strips(squares[order[np.cumsum(sizes[order]) - sizes[order] < _MOST_CELLS]])
     parts = list(run([task(_count_cores, view) for view in views(tiles, cells, 10.0, boxes)], "Typing cells"))
     nothing = sparse.csr_matrix((0, len(tiles.genes)), dtype=np.float32)
     sampled, segmented, rims = zip((np.zeros(0, int), nothing, nothing), *parts, strict=True)
-    rows, counts = np.concatenate(sampled), (sparse.vstack(segmented, "csr"), sparse.vstack(rims, "csr"))
+    rows = np.concatenate(sampled)
+    order = np.lexsort([rows, lottery((centres[rows] // _SQUARE).astype(int), seed)])
+    rows, counts = rows[order], (sparse.vstack(segmented, "csr")[order], sparse.vstack(rims, "csr")[order])
     types = np.append(np.zeros(0, int) if types is None else types, -1)
     profiles, lineages = fit_profiles(*counts, centres[rows], types.take(rows, mode="clip"), types.max() + 1, seed)
     own_reach = np.quantile(reaches_of(radii[on_slide], _LONGEST_OWN_REACH), 0.995) if on_slide.any() else _RIM
