@@ -26,6 +26,7 @@ DATA = Path(os.environ.get("SPOTFIELD_DATA", ROOT.parent / "shared" / "data"))
 THREADS = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DASK_NUM_WORKERS"), "2")
 PANCREAS = DATA / "xenium_pancreas"
 SLIDES = "pancreas", "embryo3", "ca1"
+TURNS = 2
 
 
 def read(name):
@@ -128,7 +129,7 @@ def time_slide(store):
     return seconds | {"peak memory, in GB": int(peak) * 1024 / 1e9}
 
 
-def work(names):
+def work(name):
     """In a side's process. A first pass over the smallest slide compiles and imports."""
     import matplotlib
 
@@ -136,9 +137,9 @@ def work(names):
 
     matplotlib.use("Agg")
     sf.settings.verbosity, sf.settings.progress = 0, False
-    if names[0] in SLIDES:
+    if name in SLIDES:
         time_calls("ca1")
-    print(json.dumps({name: time_calls(name) if name in SLIDES else time_slide(name) for name in names}))
+    print(json.dumps(time_calls(name) if name in SLIDES else time_slide(name)))
 
 
 def megabytes(folder):
@@ -159,31 +160,39 @@ def show(title, figures):
     )
 
 
+def best_of_turns(measure, sides):
+    """Each side's least figures over some turns, as other work on a virtual machine's host only ever adds time."""
+    turns = [{side: pd.Series(measure(source)) for side, source in sides.items()} for _ in range(TURNS)]
+    return {side: pd.concat([turn[side] for turn in turns], axis=1).min(axis=1).to_dict() for side in sides}
+
+
 def calls(sides):
-    found = {side: json.loads(run(source, __file__, "--work", *SLIDES)[1]) for side, source in sides.items()}
     for name in SLIDES:
-        show(f"{name}, in seconds", {side: one[name] for side, one in found.items()})
+        found = best_of_turns(lambda source, name=name: json.loads(run(source, __file__, "--work", name)[1]), sides)
+        show(f"{name}, in seconds", found)
 
 
 def command(sides):
-    found = {}
-    for side, source in sides.items():
+    def measure(source):
         with tempfile.TemporaryDirectory() as folder:
-            run(source, "-m", "spotfield", "demo", "--quiet", "--out", f"{folder}/compiling")
             inputs = PANCREAS / "transcripts.parquet", "--cells", PANCREAS / "nuclei.parquet"
             seconds = run(source, "-m", "spotfield", "run", *inputs, "--quiet", "--out", f"{folder}/out")[0]
-            found[side] = {"seconds": seconds, "store, in MB": megabytes(f"{folder}/out/spotfield.zarr")}
-    show("spotfield run on the pancreas", found)
+            return {"seconds": seconds, "store, in MB": megabytes(f"{folder}/out/spotfield.zarr")}
+
+    with tempfile.TemporaryDirectory() as folder:
+        for side, source in sides.items():
+            run(source, "-m", "spotfield", "demo", "--quiet", "--out", f"{folder}/{side}")  # compiles
+    show("spotfield run on the pancreas", best_of_turns(measure, sides))
 
 
 def demo(sides):
-    found = {side: {} for side in sides}
-    for side, source in sides.items():
+    def measure(source):
         with tempfile.TemporaryDirectory() as folder:
-            for state in "compiling", "compiled":
-                arguments = "-m", "spotfield", "demo", "--quiet", "--out", f"{folder}/{state}"
-                found[side][state] = run(source, *arguments, NUMBA_CACHE_DIR=f"{folder}/cache")[0]
-    show("spotfield demo, in seconds", found)
+            arguments, cache = ("-m", "spotfield", "demo", "--quiet", "--out"), f"{folder}/cache"
+            states = "compiling", "compiled"
+            return {state: run(source, *arguments, f"{folder}/{state}", NUMBA_CACHE_DIR=cache)[0] for state in states}
+
+    show("spotfield demo, in seconds", best_of_turns(measure, sides))
 
 
 def slide(sides):
@@ -192,9 +201,7 @@ def slide(sides):
     for n_blocks in 1, 5, 50:
         with tempfile.TemporaryDirectory() as folder:
             n_molecules = write_slide(store := f"{folder}/input.zarr", n_blocks=n_blocks, n_genes=5000, density=2)
-            found = {
-                side: json.loads(run(source, __file__, "--work", store)[1])[store] for side, source in sides.items()
-            }
+            found = {side: json.loads(run(source, __file__, "--work", store)[1]) for side, source in sides.items()}
         if n_blocks > 1:  # the first only compiles
             show(f"{n_molecules / 1e6:.0f}M simulated molecules of 5,000 genes, in seconds", found)
 
@@ -204,7 +211,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--released", type=Path, default=Path(tempfile.gettempdir(), f"spotfield-{RELEASE}"))
-    parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--work", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
         work(args.work)

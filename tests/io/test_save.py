@@ -182,7 +182,6 @@ def test_rasters_and_tables_are_stored_as_spatialdata_would(tmp_path):
 @pytest.mark.parametrize("index", [pd.RangeIndex(3, 8), pd.Index([9, 2, 4, 1, 0]), pd.Index(list("abcde"), name="id")])
 def test_shapes_are_stored_as_spatialdata_would(tmp_path, monkeypatch, index):
     monkeypatch.setattr(_writing, "_SHAPES_AT_ONCE", 2)
-    monkeypatch.setattr(_writing, "_MANY_ROWS", 2)
     geometries = shapely.buffer(shapely.points(np.arange(5) * 9, 0.1), 3)
     geometries[1] = geometries[1].difference(geometries[1].buffer(-1))
     geometries[3] = shapely.MultiPolygon([geometries[3], shapely.box(50, 50, 51, 51)])

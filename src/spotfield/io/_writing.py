@@ -26,7 +26,6 @@ from xarray import DataArray
 from zarr.codecs import BloscCodec
 
 from spotfield._core.runtime.memory import release_freed
-from spotfield._elements.store.changes import KINDS
 from spotfield.io._column_types import with_known_types
 from spotfield.io._pieces import ROW_NUMBERS
 from spotfield.io._stored import quietly
@@ -37,8 +36,6 @@ Job = Callable[[Path], Any]
 _TABLE_CODEC = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
 # A table is dozens of tiny arrays, each rewritten several times. Up to this many rows, that happens in memory.
 _MOST_ROWS_STAGED = 200_000
-# With more rows in a table or shapes, elements are written one at a time, as each then takes much memory.
-_MANY_ROWS = 150_000
 _SHAPES_AT_ONCE = 10_000
 
 
@@ -61,16 +58,16 @@ def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_forma
             jobs["tables", name, ""] = partial(_write_table, stand_ins.pop(name))
     formats = SpatialDataContainerFormatV01() if zarr_format == 2 else None
     waiting = {location: path.with_name(f"{path.name}-bulk") / str(number) for number, location in enumerate(jobs)}
+    tables = [location for location in jobs if location[0] == "tables"]
     with quietly(), ExitStack() as stack:
-        # The layout and the tables are mostly Python and the rest is not, so each kind of element has its own thread.
-        lanes = {kind: ThreadPoolExecutor(1) for kind in KINDS}
-        if any(isinstance(one, GeoDataFrame | anndata.AnnData) and len(one) > _MANY_ROWS for one in elements.values()):
-            lanes = dict.fromkeys(KINDS, ThreadPoolExecutor(1))
-        for lane in lanes.values():
-            stack.callback(lane.shutdown, cancel_futures=True)
-        started = [lanes[location[0]].submit(_write_bulk, job, waiting[location]) for location, job in jobs.items()]
+        # The layout and the tables are mostly Python and the rest is not. That takes turns beside them, for memory.
+        beside = ThreadPoolExecutor(1)
+        stack.callback(beside.shutdown, cancel_futures=True)
+        started = [beside.submit(_write_bulk, jobs[one], waiting[one]) for one in jobs if one not in tables]
         part = SpatialData.init_from_elements(stand_ins, attrs=attrs)
         part.write(path, consolidate_metadata=False, sdata_formats=formats)
+        for location in tables:
+            _write_bulk(jobs[location], waiting[location])
         for job in started:
             job.result()
     for (kind, name, pattern), bulk in waiting.items():
