@@ -7,6 +7,7 @@ kernels stay for the next run. Every side has a process of its own, in this envi
 """
 
 import argparse
+import compileall
 import io
 import json
 import os
@@ -220,5 +221,8 @@ if __name__ == "__main__":
             archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, check=True, capture_output=True)
             with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as packed:
                 packed.extractall(args.released, filter="data")
+        sources = {"released": args.released / "src", "now": ROOT / "src"}
+        for source in sources.values():
+            compileall.compile_dir(source, quiet=1)  # as pip does
         for name in args.parts:
-            parts[name]({"released": args.released / "src", "now": ROOT / "src"})
+            parts[name](sources)

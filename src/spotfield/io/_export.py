@@ -110,7 +110,7 @@ def export_cell_groups(
             f"The table has no column {column or 'cell_type'!r}. Run `tl.label_cells` on it, or choose `column` from "
             f"{listed(list(obs.columns))}."
         )
-    ids = pd.Series(map(inert, obs.get("cell_id", obs.index)), obs.index)
+    ids = pd.Series(map(inert, obs.get("cell_id", obs.index).tolist()), obs.index)
     if ranger_folder is not None and cell_id_map is not None:
         ids = ids.map(_new_ids(Path(ranger_folder).expanduser(), Path(cell_id_map).expanduser()))
         if ids.isna().all():

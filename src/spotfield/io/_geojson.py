@@ -189,10 +189,11 @@ def _cell_notes(sdata: SpatialData, key: str) -> tuple[dict[Any, str], dict[Any,
         column = next((name for name in GROUP_COLUMNS if name in table.obs), None)
         if column and key in np.atleast_1d(link.get("region", [])):
             obs = table.obs[table.obs[link["region_key"]] == key]
-            groups = obs.set_index(link["instance_key"], drop=False)[column].dropna().astype(str)
+            instances = obs[link["instance_key"]]
+            groups = obs[column].set_axis(instances).dropna().astype(str)
             found = list(groups.unique())
             colors = dict(zip(found, colors_for(sdata, found), strict=True)) | stored_colors(table, column)
             classes = {name: _classification(name, colors[name]) for name in found}
-            names = dict(zip(obs[link["instance_key"]], obs.index, strict=True)) if lookup(sdata, key) else {}
-            return names, {index: classes[name] for index, name in groups.items()}
+            names = dict(zip(instances.tolist(), obs.index.tolist(), strict=True)) if lookup(sdata, key) else {}
+            return names, dict(zip(groups.index.tolist(), map(classes.__getitem__, groups.tolist()), strict=True))
     return {}, {}

@@ -87,7 +87,7 @@ def reassignment_report(
     )
     check_same_inputs(result, segments.record(result.step, params))
     tiles, cells = segments.tiles, segments.cells
-    if list(table.obs["cell_id"]) != list(segments.names) or list(table.var_names) != tiles.genes:
+    if table.obs["cell_id"].tolist() != segments.names.tolist() or list(table.var_names) != tiles.genes:
         raise ValueError(
             f"{result.table_key!r} no longer has the cells and genes of its input. Run `tl.sparcle` again."
         )

@@ -105,7 +105,8 @@ def commonest_classes(pixels: sparse.csr_array, scores: sparse.csr_array) -> tup
 
 
 def _under_shapes(element: Any, ids: pd.Series, to_pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[Pixels]:
-    cells = pd.Index(map(as_text, ids)).get_indexer(list(map(as_text, element.index)))
+    wanted, present = (pd.Index(list(map(as_text, one.tolist())), object) for one in (ids, element.index))
+    cells = wanted.get_indexer(present)
     rows = np.flatnonzero(cells >= 0)
     polygons = outlines(element.iloc[rows])
     areas = np.nan_to_num(shapely.area(polygons)) * abs(np.linalg.det(to_pixels[:2, :2]))
