@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -109,10 +110,10 @@ def _shapes_writer(shapes: GeoDataFrame) -> Job:
 
 
 def _write_shapes(shapes: GeoDataFrame, path: Path) -> None:
-    """Geopandas would hold the geometries four times over. So it writes the rest, and they are encoded in parts."""
-    name, geometries = shapes.geometry.name, shapes.geometry.to_numpy()
-    shapes.assign(**{name: from_shapely(np.full(len(shapes), None), shapes.crs)}).to_parquet(path)
-    table = pq.read_table(path)
+    """GeoPandas would hold the geometries four times over. So it writes the rest, and they are encoded in parts."""
+    name, geometries, rest = shapes.geometry.name, shapes.geometry.to_numpy(), BytesIO()
+    shapes.assign(**{name: from_shapely(np.full(len(shapes), None), shapes.crs)}).to_parquet(rest)
+    table = pq.read_table(rest)
     parts = np.array_split(geometries, 1 + len(shapes) // _SHAPES_AT_ONCE)
     encoded = pa.chunked_array((shapely.to_wkb(part, flavor="iso") for part in parts), pa.binary())
     table = table.set_column(table.column_names.index(name), table.field(name), encoded)
