@@ -195,5 +195,6 @@ def _cell_notes(sdata: SpatialData, key: str) -> tuple[dict[Any, str], dict[Any,
             colors = dict(zip(found, colors_for(sdata, found), strict=True)) | stored_colors(table, column)
             classes = {name: _classification(name, colors[name]) for name in found}
             names = dict(zip(instances.tolist(), obs.index.tolist(), strict=True)) if lookup(sdata, key) else {}
-            return names, dict(zip(groups.index.tolist(), map(classes.__getitem__, groups.tolist()), strict=True))
+            grouped = zip(groups.index.tolist(), groups.tolist(), strict=True)
+            return names, {index: classes[name] for index, name in grouped}
     return {}, {}

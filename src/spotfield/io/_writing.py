@@ -50,7 +50,8 @@ def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_forma
         elif zarr_format == 2:
             continue
         elif isinstance(element, GeoDataFrame):
-            stand_ins[name], jobs["shapes", name, "shapes.parquet"] = element.iloc[:1].copy(), _shapes_writer(element)
+            stand_ins[name] = element.iloc[:1].copy()
+            jobs["shapes", name, "shapes.parquet"] = partial(_write_shapes, element)
         elif isinstance(element, DataArray):
             kind = "images" if "c" in element.dims else "labels"
             # The one level of a raster is "0" or "s0", by the version of ome-zarr.
@@ -103,17 +104,13 @@ def _points_writer(points: dd.DataFrame) -> Job:
     return partial(points.to_parquet, compression="zstd", **options)
 
 
-def _shapes_writer(shapes: GeoDataFrame) -> Job:
-    shapes = shapes.copy(deep=False)
-    shapes.attrs = {name: value for name, value in shapes.attrs.items() if name != "transform"}
-    return partial(_write_shapes, shapes)
-
-
 def _write_shapes(shapes: GeoDataFrame, path: Path) -> None:
     """GeoPandas would hold the geometries four times over. So it writes the rest, and they are encoded in parts."""
-    name, geometries, rest = shapes.geometry.name, shapes.geometry.to_numpy(), BytesIO()
-    shapes.assign(**{name: from_shapely(np.full(len(shapes), None), shapes.crs)}).to_parquet(rest)
-    table = pq.read_table(rest)
+    name, geometries, buffer = shapes.geometry.name, shapes.geometry.to_numpy(), BytesIO()
+    rest = shapes.assign(**{name: from_shapely(np.full(len(shapes), None), shapes.crs)})
+    rest.attrs = {key: value for key, value in shapes.attrs.items() if key != "transform"}
+    rest.to_parquet(buffer)
+    table = pq.read_table(buffer)
     parts = np.array_split(geometries, 1 + len(shapes) // _SHAPES_AT_ONCE)
     encoded = pa.chunked_array((shapely.to_wkb(part, flavor="iso") for part in parts), pa.binary())
     table = table.set_column(table.column_names.index(name), table.field(name), encoded)

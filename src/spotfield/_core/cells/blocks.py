@@ -31,6 +31,7 @@ _MOLECULES_PER_BLOCK = 250_000
 _SIDES = 450.0, 2000.0
 #: What the blocks' results may hold in memory.
 OUTCOME_BYTES = 100_000_000
+_ROW_BYTES = 6  # an input row's cell and stored probability
 
 
 def sub_ticks(coords: np.ndarray) -> np.ndarray:
@@ -263,7 +264,7 @@ class Totals:
 
     def by_batch(self) -> list[Any]:
         """For each batch of input rows, held by a spool: each row's cell or -1, and its stored probability."""
-        spool, batches = Spool(OUTCOME_BYTES, total=6 * self.offsets[-1]), []
+        spool, batches = Spool(OUTCOME_BYTES, total=_ROW_BYTES * self.offsets[-1]), []
         # Several batches at a time, as each pass opens every outcome.
         groups = itertools.groupby(range(len(self.offsets) - 1), lambda batch: self.offsets[batch] // 20_000_000)
         for members in (list(group) for _, group in groups):
@@ -277,7 +278,7 @@ class Totals:
                 rows = rows - self.offsets[first]
                 cell[rows], probability[rows] = cells, stored
             for low, high in itertools.pairwise(self.offsets[first : end + 1] - self.offsets[first]):
-                batches.append(spool.put((cell[low:high], probability[low:high]), 6 * (high - low)))
+                batches.append(spool.put((cell[low:high], probability[low:high]), _ROW_BYTES * (high - low)))
         return batches
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import ndimage
 from scipy.spatial import cKDTree
 from scipy.special import expit
 
@@ -18,6 +18,7 @@ from spotfield._core.geometry.stars import extents_of, outlines_of
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.tasks import run, share, task
+from spotfield._core.vectors.groups import label_sums
 
 #: The network that judges seeds, by its name in the file of weights.
 JUDGE = "found cells"
@@ -107,8 +108,8 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     columns = [np.full(len(centres), len(centres) / len(scene.radii))]
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))
-        by_seed = sparse.csr_matrix((part, (seed, np.arange(len(seed)))), (len(centres), len(seed)))
-        columns += [np.log1p(total), by_seed @ described / (total[:, None] + 0.1)]
+        sums = label_sums(part[:, None] * described, seed, len(centres))
+        columns += [np.log1p(total), sums / (total[:, None] + 0.1)]
     owner = np.where(assignment.guess.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
     extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))

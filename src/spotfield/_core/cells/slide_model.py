@@ -47,9 +47,10 @@ def _count_cores(view: View) -> tuple[np.ndarray, sparse.csr_matrix, sparse.csr_
 
 def _strips(squares: np.ndarray) -> list[Box]:
     """The same area, in fewer boxes."""
-    x, y = squares[np.lexsort(squares.T)].T
+    squares = squares[np.lexsort(squares.T)]
+    x, y = squares.T
     breaks = np.flatnonzero((np.diff(x) != 1) | (np.diff(y) != 0) | (x[1:] % _LONGEST_STRIP == 0)) + 1
-    strips = (rows for rows in np.split(np.column_stack([x, y]), breaks) if len(rows))
+    strips = (rows for rows in np.split(squares, breaks) if len(rows))
     return [tuple((np.append(rows[0], rows[-1] + 1) * _SQUARE).tolist()) for rows in strips]
 
 
@@ -68,6 +69,7 @@ def fit_slide(
     nothing = sparse.csr_matrix((0, len(tiles.genes)), dtype=np.float32)
     sampled, segmented, rims = zip((np.zeros(0, int), nothing, nothing), *parts, strict=True)
     rows = np.concatenate(sampled)
+    # The fit depends on the cells' order, which is that of the draw however the squares were read.
     order = np.lexsort([rows, lottery((centres[rows] // _SQUARE).astype(int), seed)])
     rows, counts = rows[order], (sparse.vstack(segmented, "csr")[order], sparse.vstack(rims, "csr")[order])
     types = np.append(np.zeros(0, int) if types is None else types, -1)
