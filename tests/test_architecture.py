@@ -13,6 +13,7 @@ SOURCE = Path(sf.__file__).parent
 PUBLIC = ["pp", "tl", "get", "metrics", "pl", "io", "datasets"]
 # From the bottom up. A folder imports only itself and those before it.
 ROOMS = [
+    "_errors",
     "_settings",
     *(f"_core.{name}" for name in ("runtime", "geometry", "molecules", "field", "vectors", "signatures")),
     *(f"_core.{name}" for name in ("type_map", "domains", "cells", "simulate")),
@@ -50,7 +51,7 @@ def modules_in(folder):
 def test_every_module_is_in_a_room_that_says_what_it_does():
     housed = {module for room in ROOMS for module in modules_in(room)}
     assert set(MODULES) - housed == {"__init__", "__main__", "_core.__init__", "_elements.__init__"}
-    for room in ROOMS[1:]:
+    for room in ROOMS[2:]:
         assert ast.get_docstring(ast.parse(MODULES[f"{room}.__init__"].read_text(encoding="utf-8")))
 
 

@@ -5,4 +5,5 @@ from . import metrics as metrics
 from . import pl as pl
 from . import pp as pp
 from . import tl as tl
+from ._errors import NothingToCleanError as NothingToCleanError
 from ._settings import settings as settings

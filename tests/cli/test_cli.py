@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def saved(monkeypatch):
         folder.mkdir(exist_ok=True)
         names.update(name for _, name, _ in sdata.gen_elements())
 
-    monkeypatch.setattr("spotfield._cli._outputs.save", save)
+    monkeypatch.setattr("spotfield._cli._folder.save", save)
     return names
 
 
@@ -106,6 +107,50 @@ def test_guided_run_with_cells_then_de_novo_into_the_same_folder(folder, tmp_pat
     left = {file.name for file in tmp_path.iterdir()}
     assert {"notes.txt", "cells.geojson", "cell_types.png", "domains.png"} <= left
     assert not left & {"cell_groups.csv", "cells.h5ad"}
+
+
+@pytest.mark.parametrize("name", ["domains.geojson", "report.html", "spotfield.zarr/tables/cell_types_table/notes"])
+def test_what_no_run_wrote_is_never_replaced(folder, tmp_path, capsys, reports, name):
+    if "zarr" in name:
+        assert run(folder, tmp_path) == 0
+    (tmp_path / name).write_text("mine")
+    assert run(folder, tmp_path) == 1
+    assert "is in the way" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_run_from_its_own_store_adopts_none_of_the_users_elements(folder, tmp_path, reports):
+    assert run(folder, tmp_path) == 0
+    sdata = sd.read_zarr(store := tmp_path / "spotfield.zarr")
+    sdata["by_hand"] = sd.models.TableModel.parse(anndata.AnnData(np.ones((3, 3))))
+    sf.io.save(sdata)
+    assert main(["run", str(store), "-q", "-o", str(tmp_path), "--n-domains", "1"]) == 0
+    assert sd.read_zarr(store)["domains_table"].n_obs == 1
+    assert run(folder, tmp_path) == 0
+    assert "by_hand" in sd.read_zarr(store)
+
+
+def test_a_folder_of_the_last_release_loses_its_cells_and_keeps_the_users_table(folder, tmp_path, reports):
+    assert run(folder, tmp_path, "--cells", folder / "masks.npy") == 0
+    sdata = sd.read_zarr(store := tmp_path / "spotfield.zarr")
+    sf.tl.domains(sdata, n_domains=2, key_added="my_domains")
+    sf.io.save(sdata)
+    receipt = json.loads((tmp_path / ".spotfield-run.json").read_text())
+    receipt["files"] = {name: state for name, state in receipt["files"].items() if "zarr" not in name}
+    receipt["elements"] = {name: [None, "0"] for _, name, _ in sdata.gen_elements()}
+    (tmp_path / ".spotfield-run.json").write_text(json.dumps(receipt))
+    assert run(folder, tmp_path) == 0
+    assert [name in sd.read_zarr(store) for name in ("my_domains", "sparcle_table", "cells")] == [True, False, False]
+    assert not (tmp_path / "cells.h5ad").exists()
+
+
+def test_a_failure_in_cleaning_is_an_error_and_leaves_no_counts(folder, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise ValueError("It failed.")
+
+    monkeypatch.setattr(sf.tl, "decontaminate", fail)
+    assert run(folder, tmp_path, "--cells", folder / "masks.npy") == 1
+    assert (capsys.readouterr().err, list(tmp_path.iterdir())) == ("spotfield: error: It failed.\n", [])
 
 
 def test_several_xenium_folders_share_their_types(tmp_path, reports, request):

@@ -28,7 +28,7 @@ def files(folder):
     return {
         file.relative_to(folder): (file.stat().st_ino, file.read_bytes())
         for file in folder.rglob("*")
-        if file.is_file()
+        if file.is_file() and file.suffix != ".lock"
     }
 
 
@@ -100,7 +100,7 @@ def test_results_are_replaced_and_the_rest_is_untouched(store, monkeypatch, can_
     assert sd.read_zarr(store).attrs["owner"] == "Ada"
     assert zarr.open_group(store / "labels").attrs["ome"]["labels"] == ["cell_types", "cell_types_states", "masks"]
     assert sd.get_dask_backing_files(sdata["cell_types"])[0].startswith(str(store))
-    assert [entry.name for entry in store.parent.iterdir()] == ["slide.zarr"]
+    assert {entry.name for entry in store.parent.iterdir()} == {"slide.zarr", ".slide.zarr.lock"}
 
 
 def test_an_element_computed_from_its_stored_self(store):
@@ -332,7 +332,141 @@ def test_kill_at_any_stage_leaves_the_old_or_the_new_state(template, store, tmp_
     assert done.stdout.split() == [str(-signal.SIGKILL)] * len(cases), done.stderr
     assert {case.name: state(case) for case in cases} == expected
     sf.io.save(sd.read_zarr(cases[0], selection=("points",)))
-    assert not (tmp_path / f".{cases[0].name}.saving").exists()
+    assert not (tmp_path / f".{cases[0].name}.new").exists()
+
+
+def test_the_lock_outlives_every_save(tmp_path):
+    """A process that opened the lock's file during one save must still shut out the next."""
+    path = tmp_path / "s.zarr"
+    sf.io.save(sd.SpatialData(), path)
+    inode = (tmp_path / ".s.zarr.lock").stat().st_ino
+    with _swap.workspace(path) as new:
+        new.mkdir()
+        with pytest.raises(RuntimeError, match="Another process"):
+            sf.io.save(tissue(), path)
+        assert new.exists()
+    assert (tmp_path / ".s.zarr.lock").stat().st_ino == inode
+
+
+RIVALS = """
+import os, sys
+from pathlib import Path
+from spotfield.io._swap import swap_in, workspace
+
+target, child = Path(sys.argv[1]), os.fork()
+for _ in range(2000):
+    while True:
+        try:
+            with workspace(target) as new:
+                new.mkdir()
+                (new / "count").write_text(str(int((target / "count").read_text()) + 1))
+                swap_in(new, target)
+            break
+        except RuntimeError:
+            pass
+if child:
+    os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_two_processes_that_retry_lose_no_turn(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/count").write_text("0")
+    subprocess.run([sys.executable, "-c", RIVALS, tmp_path / "store"], check=True)
+    assert (tmp_path / "store/count").read_text() == "4000"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links")
+@pytest.mark.parametrize("linked", ["images/stain", "images", "labels"])
+def test_relative_links_stay_and_what_they_share_is_never_written(store, linked):
+    shared = (store / linked).rename(store.with_name("shared"))
+    (store / linked).symlink_to(os.path.relpath(shared, (store / linked).parent))
+    before, sdata = files(shared), sd.read_zarr(store)
+    sdata.attrs["note"] = "anything"
+    sf.io.save(sdata)
+    assert (store / linked).is_symlink()
+    map_types(sdata, ["right", "left"])
+    sf.io.save(sdata)
+    assert (state(store), names(sd.read_zarr(store)), files(shared)) == (2, names(sdata), before)
+    assert (store / ("labels/masks" if linked == "labels" else "images/stain")).resolve().is_relative_to(shared)
+
+    away, before = shared.rename(shared.with_name("away")), files(store)
+    other = sd.read_zarr(store, selection=("shapes",))
+    other.attrs["more"] = 1
+    with pytest.raises(ValueError, match="leads nowhere"):
+        sf.io.save(other)
+    assert files(store) == before
+    assert away.exists()
+
+
+def rewrite(sdata, name):
+    sdata.delete_element_from_disk(name)
+    sdata.write_element(name)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_what_another_writer_stored_is_never_undone(store, is_listed):
+    if is_listed:
+        sdata = sd.read_zarr(store)
+        sdata.attrs["saved"] = True
+        sf.io.save(sdata)
+    first, second = sd.read_zarr(store), sd.read_zarr(store)
+    first["table"].X[0, 0] = 7
+    rewrite(first, "table")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"'table'.*may have changed"):
+            sf.io.save(second)
+        second["table"].obs["other"] = 2
+    del second["table"]
+    sf.io.save(second)
+    first["table"].obs["more"] = 1
+    sf.io.save(first)
+    table = sd.read_zarr(store)["table"]
+    assert (table.X[0, 0], list(table.obs)) == (7, ["more"])
+
+
+def test_any_edit_is_saved_to_a_store_that_is_older_than_the_process(store):
+    for file in store.rglob("*"):
+        os.utime(file, (1e9, 1e9))
+    sdata = sd.read_zarr(store)
+    sdata["table"].X *= 3
+    sdata["masks"] = sd.models.Labels2DModel.parse(np.ones((4, 4), np.uint8), dims=("y", "x"))
+    sdata.attrs["owner"] = "Grace"
+    sf.io.save(sdata)
+    stored = sd.read_zarr(store)
+    assert (stored["table"].X.sum(), int(stored["masks"].sum()), stored.attrs["owner"]) == (6, 16, "Grace")
+
+
+def test_a_step_after_write_is_saved_whatever_list_the_store_was_given(tmp_path):
+    sdata = tissue()
+    sf.pp.density(sdata, bandwidth=3)
+    map_types(sdata, ["left", "right"])
+    sf.io.save(sdata, tmp_path / "a.zarr")
+    map_types(sdata, ["right", "left"])
+    for number, reads in enumerate((True, False)):
+        sdata.write(path := tmp_path / f"{number}.zarr")
+        other = sd.read_zarr(path) if reads else sdata
+        map_types(other, ["left", "right"])
+        sf.io.save(other)
+        assert state(path) == 1
+
+
+@pytest.mark.parametrize("edit", ["missing", "fields"])
+def test_edits_that_leave_the_values_texts_alike_are_saved(tmp_path, edit):
+    table = anndata.AnnData(np.eye(2), uns={"ranks": np.rec.fromrecords([(1.0, 2.0)], names="a,b")})
+    table.obs["note"] = pd.array(["nan", "<NA>"], "string")
+    sdata = sd.SpatialData(tables={"table": table})
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        sf.io.save(sdata, tmp_path / "s.zarr")
+        if edit == "missing":
+            table.obs["note"] = pd.array(["nan", None], "string")
+        else:
+            table.uns["ranks"] = np.rec.fromrecords([(1.0, 2.0)], names="c,d")
+        sf.io.save(sdata)
+    stored = sd.read_zarr(tmp_path / "s.zarr")["table"]
+    assert stored.obs["note"].isna().sum() == (edit == "missing")
+    assert stored.uns["ranks"].dtype.names == table.uns["ranks"].dtype.names
 
 
 def test_a_swap_cut_between_two_renames_is_undone(store):

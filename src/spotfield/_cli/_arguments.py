@@ -55,8 +55,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             run.error("--no-fit-reference needs --signatures")
         if args.n_types and args.signatures:
             run.error("--n-types is for finding types, so it cannot go with --signatures")
-        if args.nuclear_only and not (args.cell_column or args.cells):
-            run.error("--nuclear-only needs --cell-column or --cells")
+        for name in ("nuclear_only", "no_decontaminate"):
+            if getattr(args, name) and not (args.cell_column or args.cells):
+                run.error(f"--{name.replace('_', '-')} needs --cell-column or --cells")
         for name in CELL_OPTIONS:
             if getattr(args, f"cells_{name}") is not None and not args.cells:
                 run.error(f"--cells-{name.replace('_', '-')} needs --cells")

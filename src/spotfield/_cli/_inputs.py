@@ -13,6 +13,8 @@ from spatialdata import SpatialData, concatenate, read_zarr
 import spotfield as sf
 from spotfield._cli._arguments import CELL_OPTIONS, TRANSCRIPT_OPTIONS
 
+STORE = "spotfield.zarr"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -154,7 +156,9 @@ def _given(args: Namespace, names: Sequence[str], prefix: str = "") -> dict[str,
 def _read_store(args: Namespace, path: Path) -> SpatialData:
     if given := [*_given(args, TRANSCRIPT_OPTIONS), *(f"cells_{one}" for one in _given(args, CELL_OPTIONS, "cells_"))]:
         raise ValueError(f"`{given[0]}` is for files, and {path} is a store.")
-    sdata = read_zarr(path, selection=("labels", "points", "shapes", "tables"))  # Images are not copied.
+    # Images are not copied to another store.
+    stays = path.resolve().parent == args.out.resolve() and path.resolve().name == STORE
+    sdata = read_zarr(path, selection=None if stays else ("labels", "points", "shapes", "tables"))
     if not sdata.points:
         raise ValueError(f"The store {path} has no points.")
     return sdata

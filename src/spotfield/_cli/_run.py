@@ -12,7 +12,7 @@ import dask
 from spatialdata import SpatialData, read_zarr
 
 import spotfield as sf
-from spotfield._cli import _outputs
+from spotfield._cli import _folder, _outputs
 from spotfield._cli._inputs import Sample, cell_files, input_paths, is_store, naming, read_samples
 
 
@@ -22,7 +22,7 @@ def execute(args: Namespace) -> str:
 
     matplotlib.use("Agg")
     paths = input_paths(args) if args.command == "run" else {}
-    _outputs.check_folder(args.out)
+    _folder.check_folder(args.out)
     with _session(args) as warnings:
         if args.command == "demo":
             sdata, title, images = _demo(args), "A simulated tissue", {}
@@ -31,13 +31,13 @@ def execute(args: Namespace) -> str:
             images, has_cells = _images(list(paths.values())), bool(args.cells or args.cell_column)
             sdata, samples = _run(args, paths, has_cells)
             title = ", ".join(one.name for one in samples) or next(iter(paths))
-        _outputs.save(sdata, args.out)
+        _folder.save(sdata, args.out)
         # For the report to draw on. Added after saving, they are not copied.
         sdata.images.update({name: image for name, image in images.items() if name not in sdata})
         command = _command_line(args, list(paths.values()))
-        with _outputs.exporting(sdata, samples, has_cells, args.out):
-            sf.io.export_report(sdata, args.out / _outputs.REPORT, title=title, command=command, warnings=warnings)
-    return f"Open {args.out / _outputs.REPORT}. All results are in {args.out / _outputs.STORE}."
+        with _folder.replacing_files(args.out) as folder, _outputs.exporting(sdata, samples, has_cells, folder):
+            sf.io.export_report(sdata, folder / _folder.REPORT, title=title, command=command, warnings=warnings)
+    return f"Open {args.out / _folder.REPORT}. All results are in {args.out / _folder.STORE}."
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def _session(args: Namespace) -> Iterator[list[str]]:
 
 def _demo(args: Namespace) -> SpatialData:
     sample = Sample("", None, "nucleus_boundaries")
-    _outputs.check_files(args.out, [sample], True, [])
+    _folder.check_free(args.out, *_outputs.expected([sample], True))
     sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=args.seed)
     sf.tl.ssam(sdata, rng=args.seed)
     _make_cells(sdata, [sample], decontaminate=True, rng=args.seed)
@@ -93,7 +93,10 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
     signatures = sf.io.read_signatures(args.signatures) if args.signatures else None
     sdata, samples = read_samples(args, paths)
     inputs = [*paths.values(), args.signatures, *(() if from_stores else cell_files(args, list(paths.values())))]
-    _outputs.check_files(args.out, samples, has_cells, filter(None, inputs))
+    files, elements = _outputs.expected(samples, has_cells)
+    if read := {path.resolve() for path in inputs if path} & {(args.out / file).resolve() for file in files}:
+        raise ValueError(f"A result would replace the input {read.pop()}. Choose another `out`.")
+    _folder.check_free(args.out, files, elements)
     scale: dict[str, Any] = {"microns_per_unit": args.microns_per_unit if from_stores else None}
     cells = {"cell_column": args.cell_column, "nuclear_only": args.nuclear_only, **scale}
     for sample in samples if has_cells else ():
@@ -103,7 +106,11 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
 
     # The maps come first, since `ssam` begins with the checks of all other inputs.
     shared = {"flavor": args.flavor, "rng": args.seed}
-    types = {"signatures": signatures, "groupby": args.groupby, "fit_reference": not args.no_fit_reference}
+    types = {
+        "signatures": signatures,
+        "groupby": args.groupby,
+        "fit_reference": False if args.no_fit_reference else None,
+    }
     sizes = {"ndim": args.ndim, "bandwidth": args.bandwidth, "n_types": args.n_types, "n_domains": args.n_domains}
     several = {one.name: one.points_key for one in samples if one.name}
     points: dict[str, Any] = {"samples": several} if several else {"points_key": samples[0].points_key}
@@ -139,7 +146,7 @@ def _make_cells(sdata: SpatialData, samples: Sequence[Sample], *, decontaminate:
         tables, added = ([one.key(name) for one in samples] for name in ("sparcle_table", "decontaminated"))
         try:
             sf.tl.decontaminate(sdata, table_key=tables, key_added=added, rng=options["rng"])
-        except ValueError as error:
+        except sf.NothingToCleanError as error:
             logging.getLogger("spotfield").warning(f"The cells' counts were not cleaned. {error}")
 
 

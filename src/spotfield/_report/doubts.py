@@ -8,7 +8,7 @@ import pandas as pd
 from spatialdata import SpatialData
 
 from spotfield import metrics
-from spotfield._elements.store.freshness import check_fresh
+from spotfield._elements.store.freshness import staleness
 from spotfield._report.classes import CellType
 from spotfield._report.fields import SQUARE_SIDE, Fields, OddField
 from spotfield._report.samples import Sample
@@ -116,10 +116,7 @@ def check_age(sdata: SpatialData, sample: Sample) -> Iterator[Check]:
         "clean counts": sample.result("tl.decontaminate"),
     }
     for name, record in records.items():
-        try:
-            if record:
-                check_fresh(sdata, record)
-        except ValueError:
+        if record and staleness(sdata, record):
             text = f"What the {name} were made from has changed since, so they should be made again."
             yield Check("Out of date", "doubt", text, sample.name)
 

@@ -8,7 +8,7 @@ from spotfield._core.domains.composition_bins import count_bins, windows
 from spotfield._core.runtime.checks import check_choice, check_positive
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
-from spotfield._elements.maps.domain_maps import type_areas
+from spotfield._elements.maps.domain_maps import type_areas, types_of
 
 
 def domain_composition(
@@ -37,7 +37,7 @@ def domain_composition(
     check_choice("normalize", normalize, ("domain", "cell_type", None))
     domains = read_class_map(sdata, domains_key, "domain", strict=False)
     rows = pd.Index(domains.table.obs["domain"].astype(str), name="domain")
-    areas = pd.DataFrame(type_areas(sdata, domains), rows, domains.table.var_names.rename("cell_type"))
+    areas = pd.DataFrame(type_areas(sdata, domains), rows, pd.Index(types_of(sdata, domains), name="cell_type"))
     if normalize == "domain":
         return areas.div(areas.sum(axis=1), axis=0).fillna(0)
     return areas if normalize is None else (areas / areas.sum()).fillna(0)

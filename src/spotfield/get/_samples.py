@@ -166,7 +166,7 @@ def _source_map(sdata: SpatialData, table_key: str, column: str) -> ClassMap | N
     if (record := column_records(table).get(column)) is None:
         return None
     kind = "domain" if column.endswith("domain") else "cell_type"
-    key = record.params["domains_key" if kind == "domain" else "labels_key"]
+    key = record.params.get("domains_key" if kind == "domain" else "labels_key", "")
     return read_class_map(sdata, key, kind, strict=False) if key in sdata.labels else None
 
 

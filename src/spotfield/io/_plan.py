@@ -1,130 +1,122 @@
-"""What a save must change: a merge of the object, the store, and the store as the object read it."""
+"""What a save must change. It compares the object with what is on disk, and replaces only what the object has seen."""
 
-import uuid
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.cores import on_cores
-from spotfield._elements.store.changes import home_of, journal_of
+from spotfield._elements.store.changes import Journal, journal_of
+from spotfield._elements.store.fingerprints import holds_all
+from spotfield._elements.store.freshness import check_readable
 from spotfield._elements.store.lookup import results
-from spotfield._elements.store.versions import Versions, check_readable
-from spotfield.io._stored import LAZY_KINDS, Stored, attr_entries, attr_name, same_content, stored_as, version_of
+from spotfield._elements.store.notes import notes
+from spotfield._elements.store.versions import attr_entries, attr_name, is_lazy, version_of
+from spotfield.io._stored import Stored
 
 
-@dataclass
-class Plan:
+class Plan(NamedTuple):
     """Names are of elements and of `attr_entries`."""
 
-    #: What to write, with its new version.
-    write: dict[str, str] = field(default_factory=dict)
-    drop: set[str] = field(default_factory=set)
+    #: What to write, with the object's version of it.
+    write: dict[str, str]
+    drop: set[str]
     #: What the object takes from the store afterwards, as another save has changed it or the store has the same.
-    reread: set[str] = field(default_factory=set)
+    reread: set[str]
     #: Stored elements that the object has still not read.
-    unread: set[str] = field(default_factory=set)
-    #: Lazy elements that read from the store.
-    backed: set[str] = field(default_factory=set)
+    unread: set[str]
 
 
-class _Comparison:
-    """The three versions of each name."""
+class _History:
+    """What can be shown of how an object and a store came to differ."""
 
-    def __init__(self, sdata: SpatialData, stored: Stored, left_out: Collection[str]) -> None:
-        self.stored, self.listed = stored, Versions.in_attrs(sdata.attrs)
-        self.kinds = {name: kind for kind, name, _ in sdata.gen_elements()}
-        self.values: dict[str, Any] = {name: sdata[name] for name in self.kinds} | attr_entries(sdata.attrs)
-        ids = self.listed.store_id, stored.versions.store_id
-        # A crop has the list of its parent, but no path.
-        self.is_home = home_of(sdata) == stored.path and (ids[0] == ids[1] or None in ids)
-        self.is_related = self.is_home or (ids[0] is not None and ids[0] == ids[1])
-        self.unread = set(journal_of(sdata).unread) if self.is_home else set()
-        lazy = [name for name, kind in self.kinds.items() if kind in LAZY_KINDS]
-        noted = journal_of(sdata).backed if self.is_home else {}
-        self.backed = {
-            name
-            for name in lazy
-            if name in stored.kinds
-            and (noted.get(name) == stored_as(sdata[name], stored.versions, name) or stored.backs(name, sdata[name]))
-        }
-        self.ours = {name: uuid.uuid4().hex[:16] for name in lazy}
-        self.ours |= {name: self.as_read(name) or stored.version(name) or "" for name in self.backed}
-        held = {name: value for name, value in self.values.items() if name not in lazy}
-        self.ours |= zip(held, on_cores(version_of, held.values()), strict=True)
-        for name in set(left_out) - self.backed:
-            del self.ours[name]
-        self._note_unread_kinds()
+    def __init__(self, sdata: SpatialData, stored: Stored) -> None:
+        self.stored = stored
+        self.values = {name: element for _, name, element in sdata.gen_elements()} | attr_entries(sdata.attrs)
+        self.versions = dict(zip(self.values, on_cores(version_of, self.values.values()), strict=True))
+        saved, journal = notes(sdata, "saved"), journal_of(sdata)
+        ids = {saved.get("store_id"), stored.store_id} - {None}
+        # A crop has the attrs of its parent, but no path.
+        self.is_home = journal.home == stored.path and len(ids) < 2
+        self.journal = journal if self.is_home else Journal(None)
+        #: What the store had at the last save before the object was read. Other writers may have come between.
+        self.listed = {name: version for name, (_, version) in saved.get("versions", {}).items()}
+        self.unread = {name for name in stored.kinds if self._held(name) is None}
+        for kind in set(stored.kinds.values()):
+            names = {name for name, its_kind in stored.kinds.items() if its_kind == kind}
+            # An object that lacks some elements of a kind, and never had any as stored, was read without that kind.
+            if any(map(self.may_replace, names.difference(self.values))) and not any(map(self._had_stored, names)):
+                self.unread |= names
+
+    def _held(self, name: str) -> Any:
+        return self.journal.held.get((name, self.stored.stamp(name)), "")
+
+    def is_stored(self, name: str) -> bool:
+        """Whether the store has what the object has."""
+        if not is_lazy(self.values[name]):
+            return self.versions[name] == self.stored.version(name)
+        held = self._held(name)
+        return (not is_lazy(held) and held == self.versions[name]) or self.stored.backs(name, self.values[name])
+
+    def _had_stored(self, name: str) -> bool:
+        """Whether the object has, or had before some step, all that the store has."""
+        held, value = self._held(name), self.values.get(name)
+        if self.stored.is_lazy(name):
+            return any(self.stored.is_source_of(name, one) if is_lazy(one) else bool(one) for one in (held, value))
+        return held == self.stored.version(name) or holds_all(value, self.stored.value(name))
 
     def as_read(self, name: str) -> str | None:
-        """The version that the object read; None if it read none."""
-        if name in self.unread or not self.is_related:
-            return None
-        if name in self.listed.entries or name in self.stored.versions.entries:
-            return self.listed.as_read(name, self.stored.versions)
-        return self.stored.version(name)
+        """The version that the object read, if only saves have written to the store."""
+        return self.listed.get(name, self.stored.listed.get(name, [None])[0])
 
-    def is_changed(self, name: str) -> bool:
-        return self.ours[name] != self.as_read(name)
+    def was_overtaken(self, name: str) -> bool:
+        """Whether what the store has comes from a save after the object was read."""
+        entry = self.stored.listed.get(name)
+        return self.is_home and entry is not None and self.as_read(name) != entry[1] == self.stored.version(name)
 
     def may_replace(self, name: str) -> bool:
-        """Whether the store's element is what the object read."""
-        return self.is_home and self.stored.version(name) == self.as_read(name)
-
-    def _note_unread_kinds(self) -> None:
-        """An object that lacks some elements of a kind and has none as stored was read without that kind."""
-        for kind in set(self.kinds.values()):
-            stored = [name for name, its_kind in self.stored.kinds.items() if its_kind == kind]
-            lacks_some = any(name not in self.kinds and self.as_read(name) for name in stored)
-            if lacks_some and all(self.is_changed(name) for name in stored if name in self.ours):
-                self.unread.update(stored)
+        """Whether the object has surely seen what the store has."""
+        if not self.is_home or name in self.unread or self.was_overtaken(name):
+            return False
+        stored = self.stored
+        return self.listed.get(name) == stored.version(name) or stored.predates_process(name) or self._had_stored(name)
 
 
 def make_plan(
     sdata: SpatialData, stored: Stored, *, left_out: Collection[str], remove: Collection[str], overwrite: bool
 ) -> Plan:
-    """Refuses to replace what the object never read, unless told to `overwrite`. `left_out` is not written."""
-    compared, plan, conflicts = _Comparison(sdata, stored, left_out), Plan(), set()
-    changed = _with_whole_results(sdata, set(filter(compared.is_changed, compared.ours))) & set(compared.ours)
-    for name, version in compared.ours.items():
-        now = stored.version(name)
-        if name not in changed and (now is not None or stored.was_dropped(name)):
-            if now != version:
-                plan.reread.add(name)
-            continue
-        if compared.kinds.get(name) in LAZY_KINDS:
+    """Refuses to replace what the object may never have read, unless told to `overwrite`. `left_out` is not written."""
+    history = _History(sdata, stored)
+    differing = {name for name in history.values if not history.is_stored(name)}
+    kept = history.values.keys() - differing.intersection(left_out)
+    overtaken = set(filter(history.was_overtaken, kept))
+    changed = {
+        name for name in differing & kept if name not in overtaken or history.versions[name] != history.as_read(name)
+    }
+    # A map and its table only fit each other, so they are never taken from two saves.
+    parts = [{*record.names, attr_name("spotfield", "records", record.key)} for record in results(sdata)]
+    changed = changed.union(*(names & kept for names in parts if names & changed))
+    for name in changed:
+        if is_lazy(history.values[name]):
             check_readable(sdata, name)
-        if now == version:
-            continue
-        if now is not None and not compared.may_replace(name):
-            if name in compared.kinds and name in stored.kinds and same_content(sdata[name], stored.element(name)):
-                plan.reread.add(name)
-                continue
-            conflicts.add(name)
-        plan.write[name] = version
 
-    spelled = {name.lower(): name for name in plan.write}
+    doubtful = {name for name in changed & differing if stored.version(name) and not history.may_replace(name)}
+    alike = {name for name in doubtful if stored.has_content(name, history.values[name])}
+    write = {name: history.versions[name] for name in changed & differing - alike}
+    spelled = {name.lower(): name for name in write}
     twins = {name for name in stored.kinds if spelled.get(name.lower(), name) != name}
-    retired = journal_of(sdata).retired if compared.is_home else ()
-    plan.drop = {*retired, *remove, *left_out}.intersection(stored.kinds).difference(compared.ours) | twins
-    conflicts |= twins | {name for name in plan.drop if not compared.may_replace(name)}
-    deleted_attrs = set(stored.attrs).intersection(compared.listed.entries).difference(compared.ours)
-    plan.drop |= set(filter(compared.may_replace, deleted_attrs))
-    plan.backed = compared.backed
-    plan.unread = {name for name in stored.kinds if name not in compared.kinds and not compared.may_replace(name)}
-    if conflicts and not overwrite:
-        why = "has changed since this object was read, or was left out in reading"
+    drop = {*history.journal.retired, *remove, *left_out}.intersection(stored.kinds) - kept
+    doubtful |= {name for name in drop if not history.may_replace(name)}
+    if not overwrite and (conflicts := doubtful - alike | twins):
+        why = "may have changed since this object was read, or was left out in reading"
         raise ValueError(
             f"Saving would overwrite {listed(sorted(conflicts))} in {stored.path}, which "
-            f"{why if compared.is_home else 'this object was not read from'}. Read the store again and repeat the "
-            "change there, save to another path, or pass `overwrite=True` to replace what is stored."
+            f"{why if history.is_home else 'this object was not read from'}. Read the store again and repeat the "
+            "change there, save to another path, or pass `overwrite=True` to replace what is stored. To keep a stored "
+            "element as it is, delete it from the object."
         )
-    return plan
-
-
-def _with_whole_results(sdata: SpatialData, changed: set[str]) -> set[str]:
-    """A map and its table only fit each other, so they are never taken from two saves."""
-    parts = [{*record.names, attr_name("spotfield", "records", record.key)} for record in results(sdata)]
-    return changed.union(*(names for names in parts if names & changed))
+    deleted_attrs = (stored.attrs.keys() & history.listed.keys()) - kept
+    drop |= twins | set(filter(history.may_replace, deleted_attrs))
+    unread = {name for name in stored.kinds.keys() - kept if not history.may_replace(name)}
+    return Plan(write, drop, overtaken - changed | alike, unread)

@@ -19,8 +19,8 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import progress_bar, run, share, task
 from spotfield._elements.points.slide import partitions
+from spotfield._elements.store.freshness import check_readable
 from spotfield._elements.store.results import find
-from spotfield._elements.store.versions import check_readable
 from spotfield._settings import logger
 from spotfield.io._export import RANGER_NAMES, _replacing, inert
 from spotfield.io._geojson import valid_polygons, write_collection

@@ -1,11 +1,14 @@
 """Writing to a new or an existing store without ever damaging it."""
 
+import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import zarr
 from spatialdata import SpatialData
@@ -13,13 +16,14 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.fields import known_fields
 from spotfield._elements.store.backing import entries_of
-from spotfield._elements.store.changes import KINDS, home_of, start_journal
+from spotfield._elements.store.changes import KINDS, journal_of
 from spotfield._elements.store.lookup import made_by
 from spotfield._elements.store.rasters import finest
-from spotfield._elements.store.versions import is_zarr_group
+from spotfield._elements.store.record import FORMAT_VERSION
+from spotfield._elements.store.versions import attr_entries, is_lazy, stamp_of, version_of
 from spotfield._settings import logger
-from spotfield.io._plan import make_plan
-from spotfield.io._stored import METADATA_FILES, Stored, attr_entries, joined_attrs, quietly, stored_as
+from spotfield.io._plan import Plan, make_plan
+from spotfield.io._stored import METADATA_FILES, Stored, is_zarr_group, open_root, quietly
 from spotfield.io._swap import flush, link, swap_in, workspace
 from spotfield.io._writing import write_elements
 
@@ -40,8 +44,8 @@ def save(
     """Write the object to a new zarr store, or update an existing one.
 
     A save writes only what this object has changed, and is refused where that would overwrite something that the
-    object never read. The new state is built beside the store and then takes its place in one step, so that after a
-    crash or a full disk the store holds the old state or the new one.
+    object may never have read. The new state is built beside the store and then takes its place in one step, so
+    that after a crash or a full disk the store holds the old state or the new one.
 
     Parameters
     ----------
@@ -55,7 +59,7 @@ def save(
     remove
         Elements to remove from the store, which the object no longer has. Otherwise they stay there.
     overwrite
-        Replace stored elements even if the object has not read them, or another save has changed them since.
+        Replace stored elements even if the object has not read them, or they may have changed since.
 
     Returns
     -------
@@ -82,34 +86,27 @@ def save(
         raise ValueError(f"The object still has {listed(held)}. Delete that from the object too, or from `remove`.")
 
     left_out = _fields_to_leave_out(sdata, vector_field)
+    open_root(target)  # so that no lock is left beside what is no store
     with workspace(target) as new:
-        stored = Stored(target, sdata.path if home_of(sdata) == target else target)
+        stored = Stored(target, sdata.path if journal_of(sdata).home == target else target)
         plan = make_plan(sdata, stored, left_out=left_out, remove=remove, overwrite=overwrite)
-        ours = attr_entries(sdata.attrs)
-        entries = {name: value for name, value in stored.attrs.items() if name not in plan.drop}
-        entries |= {name: value for name, value in ours.items() if name in plan.write}
-        written, versions = [name for name in plan.write if name not in ours], stored.versions
-        if plan.write or plan.drop or stored.debris or not stored.exists:
-            versions = stored.versions_after(dict.fromkeys(plan.drop) | plan.write)
-            elements = {name: sdata[name] for name in written}
-            write_elements(elements, joined_attrs(entries, versions), new, stored.zarr_format)
-            if stored.exists:
-                _carry_over(stored, new, written, plan.drop)
+        written = {name: sdata[name] for name in plan.write if name in sdata}
+        if plan.write or plan.drop or stored.debris or stored.root is None:
+            write_elements(written, new, 3 if stored.root is None else stored.root.metadata.zarr_format)
+            if stored.root is not None:
+                _carry_over(stored, new, list(written), plan.drop)
             with quietly():
+                zarr.open_group(new, mode="r+", use_consolidated=False).update_attributes(
+                    _attrs(sdata, stored, plan, new)
+                )
                 zarr.consolidate_metadata(new)
             flush(new)
             swap_in(new, target)
-        sdata.path, sdata.attrs = target, joined_attrs(entries, versions)
-        _reread(
-            sdata, {name for name in written if name not in sdata.tables and name not in sdata.shapes} | plan.reread
-        )
-        backed = (plan.backed | plan.reread | set(written)).intersection(name for _, name, _ in sdata.gen_elements())
-        lazy = [name for name in backed if name not in sdata.tables and name not in sdata.shapes]
-        start_journal(sdata, plan.unread, {name: stored_as(sdata[name], versions, name) for name in lazy})
+        _catch_up(sdata, Stored(target, target), plan)
     logger.info(f"Saved to {target}: " + (f"wrote {listed(sorted(written), 30)}" if written else "no element changed"))
-    if dropped := sorted(plan.drop.intersection(stored.kinds)):
-        logger.info(f"Removed {listed(dropped)} from the store")
-    for name in sorted(left_out.intersection(plan.drop) | left_out.difference(stored.kinds)):
+    if plan.drop:
+        logger.info(f"Removed {listed(sorted(plan.drop))} from the store")
+    for name in sorted(left_out - (stored.kinds.keys() - plan.drop)):
         logger.info(f"{name!r} is stored as its parameters; `sf.pp.vector_field(sdata)` brings it back after reading")
 
 
@@ -119,6 +116,25 @@ def _fields_to_leave_out(sdata: SpatialData, write_pixels: bool | None) -> set[s
     if write_pixels is None:
         return {name for name in names if finest(sdata.images[name]).nbytes > _LARGE_FIELD_BYTES}
     return set() if write_pixels else names
+
+
+def _attrs(sdata: SpatialData, stored: Stored, plan: Plan, new: Path) -> dict[str, Any]:
+    """Those of the `new` store, with the version and stamp of each element."""
+    stamps = {name: stamp for name, stamp in stored.stamps.items() if name in stored.versions}
+    versions: dict[str, str | None] = {**stored.versions, **dict.fromkeys(plan.drop), **plan.write}
+    for kind, name, element in sdata.gen_elements():
+        if name in plan.write:
+            stamps[name] = stamp_of(new / kind / name)
+            versions[name] = stamps[name] if is_lazy(element) else plan.write[name]
+    history = {name: [stored.listed.get(name, [stored.version(name)])[0], now] for name, now in versions.items()}
+    saved = {"store_id": stored.store_id or uuid.uuid4().hex, "versions": stored.listed | history, "stamps": stamps}
+    entries = {name: value for name, value in stored.attrs.items() if name not in plan.drop}
+    entries |= {name: value for name, value in attr_entries(sdata.attrs).items() if name in plan.write}
+    attrs: dict[str, Any] = {"spotfield": {"format_version": FORMAT_VERSION, "saved": saved}}
+    for name, value in entries.items():
+        *outer, key = json.loads(name.removeprefix("attrs"))
+        reduce(lambda inner, step: inner.setdefault(step, {}), outer, attrs)[key] = value
+    return attrs
 
 
 def _carry_over(stored: Stored, new: Path, written: list[str], dropped: set[str]) -> None:
@@ -154,27 +170,37 @@ def _keep_extras(old: Path, new: Path) -> None:
 def _link_rest(old: Path, new: Path, skip: set[Path]) -> None:
     root = zarr.open_group(new, mode="r+", use_consolidated=False)
     for entry in entries_of(old):
-        if entry.name in KINDS:
+        is_touched = (new / entry.name).exists() or any(path.parent == entry for path in skip)
+        if entry.name in KINDS and (is_touched or not entry.is_symlink()):
             root.require_group(entry.name)
             if is_zarr_group(entry):
                 _keep_attrs(entry, new / entry.name)
             for element in entries_of(entry):
                 if element not in skip and element.name not in METADATA_FILES:
-                    link(element, new / entry.name / element.name)
+                    link(element, new / entry.name / element.name, shared=entry.is_symlink())
         elif entry.name not in METADATA_FILES:
             link(entry, new / entry.name)
-    if "labels" in root:
+    if "labels" in root and not (new / "labels").is_symlink():
         listing = {"labels": sorted(name for name in root["labels"].group_keys() if not name.startswith("."))}
         root["labels"].attrs.update({"ome": listing} if root.metadata.zarr_format == 3 else listing)
     shutil.copymode(old, new)
 
 
-def _reread(sdata: SpatialData, names: set[str]) -> None:
-    """Take these elements from the object's store, or remove them if it has them no more."""
-    if names := set(filter(sdata.__contains__, names)):
-        stored = Stored(sdata.path, sdata.path)
-        for name in names:
-            del sdata[name]
-        # Tables last, as they look for the elements that they annotate.
-        for name in sorted(names.intersection(stored.kinds), key=lambda name: KINDS.index(stored.kinds[name])):
-            sdata[name] = stored.element(name)
+def _catch_up(sdata: SpatialData, stored: Stored, plan: Plan) -> None:
+    """Make the object one that was just read from the store, as far as it has the same elements."""
+    assert stored.root is not None
+    sdata.path = stored.path
+    sdata.attrs = {key: value for key, value in stored.root.attrs.items() if key != "spatialdata_attrs"}
+    names = [name for name in {*plan.reread, *filter(stored.is_lazy, plan.write)} if name in sdata]
+    for name in names:
+        del sdata[name]
+    # Tables last, as they look for the elements that they annotate.
+    for name in sorted(stored.kinds.keys() & names, key=lambda name: KINDS.index(stored.kinds[name])):
+        sdata[name] = stored.value(name)
+    journal = journal_of(sdata)
+    journal.retired, journal.held = set(), {}
+    for name, stamp in stored.stamps.items():
+        if name in sdata:
+            journal.held[name, stamp] = version_of(sdata[name]) if stored.is_lazy(name) else stored.version(name)
+        elif name in plan.unread:
+            journal.held[name, stamp] = None

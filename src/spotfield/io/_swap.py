@@ -6,7 +6,6 @@ import os
 import shutil
 import stat
 import sys
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,45 +21,48 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 @contextmanager
 def workspace(target: Path) -> Iterator[Path]:
-    """A free path on the file system of `target`, in a hidden folder that is removed afterwards.
+    """Lock `target`, and give a free path for its next state, which is cleared afterwards.
 
-    Whatever an interrupted save left there is cleared first.
+    That lies beside `target`, so that relative links lead to the same places from both.
     """
-    folder = target.with_name(f".{target.name}.saving")
-    folder.mkdir(parents=True, exist_ok=True)
+    lock = _beside(target, "lock")
+    target.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(locket.lock_file(str(folder / "lock"), timeout=0))
+            # The file is never removed: a process that had opened it before would lock a file that no other sees.
+            stack.enter_context(locket.lock_file(str(lock), timeout=0))
         except locket.LockError:
             raise RuntimeError(f"Another process is saving to {target}. Wait until it has finished.") from None
         except OSError as error:
             # Some cluster file systems have no locks.
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
                 raise
-        _clear(folder, target)
-        try:
-            yield folder / uuid.uuid4().hex[:8]  # short, as Windows limits a path to 260 characters
-        finally:
-            _clear(folder, target)
-            stack.close()
-            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):  # it may be another user's
+            lock.chmod(target.parent.stat().st_mode & 0o666)  # for all who may write beside the store
+        _clear(target)  # whatever an interrupted save left
+        stack.callback(_clear, target)
+        yield _beside(target, "new")
 
 
-def _clear(folder: Path, target: Path) -> None:
-    if (folder / "previous").exists() and not target.exists():
-        (folder / "previous").rename(target)
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
+def _beside(target: Path, ending: str) -> Path:
+    return target.with_name(f".{target.name}.{ending}")
+
+
+def _clear(target: Path) -> None:
+    if (previous := _beside(target, "saving") / "previous").exists() and not target.exists():
+        previous.rename(target)
+    for ending in "new", "saving":
+        shutil.rmtree(_beside(target, ending), ignore_errors=True)
 
 
 def swap_in(new: Path, target: Path) -> None:
-    """Put `new`, a path from `workspace`, in the place of `target`."""
+    """Put `new`, the path from `workspace`, in the place of `target`."""
     if not target.exists():
         new.rename(target)
     elif not _exchange(new, target):
         # Between these two the store is whole but under another name, from which `workspace` brings it back.
-        target.rename(new.with_name("previous"))
+        (aside := _beside(target, "saving")).mkdir()
+        target.rename(aside / "previous")
         new.rename(target)
 
 
@@ -80,10 +82,15 @@ def _exchange(first: Path, second: Path) -> bool:
     return not failed
 
 
-def link(source: Path, copy: Path) -> None:
-    """Give a file or folder a second name at no cost in space; where there are no hard links, copy it."""
-    if source.is_symlink():
-        copy.symlink_to(source.readlink())
+def link(source: Path, copy: Path, *, shared: bool = False) -> None:
+    """Give a file or folder a second name at no cost in space; where there are no hard links, copy it.
+
+    What is `shared` with other stores gets a symbolic link.
+    """
+    if not source.exists():
+        raise ValueError(f"The link {source} leads nowhere, so a save would drop it. Restore its target, or remove it.")
+    if shared or source.is_symlink():
+        copy.symlink_to(os.path.relpath(source.resolve(), copy.parent) if shared else source.readlink())
     elif source.is_dir():
         shutil.copytree(source, copy, symlinks=True, copy_function=_link_file)
     else:

@@ -1,13 +1,10 @@
 """Elements into a new store. spatialdata lays it out, and the bulk is written here: sooner, and compressed better."""
 
 import shutil
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import anndata
 import dask.array as da
@@ -20,71 +17,61 @@ import zarr
 from geopandas import GeoDataFrame
 from geopandas.array import from_shapely
 from pandas.api.types import is_float_dtype, is_integer_dtype
-from spatialdata import SpatialData
-from spatialdata._io.format import CurrentTablesFormat, SpatialDataContainerFormatV01
+from spatialdata import SpatialData, SpatialDataFormatType
 from spatialdata.models import TableModel
 from xarray import DataArray
 from zarr.codecs import BloscCodec
 
+from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.memory import release_freed
 from spotfield.io._column_types import with_known_types
 from spotfield.io._pieces import ROW_NUMBERS
 from spotfield.io._stored import quietly
 
-#: Writes a file or folder at the path that it is given.
-Job = Callable[[Path], Any]
-
 _TABLE_CODEC = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
 # A table is dozens of tiny arrays, each rewritten several times. Up to this many rows, that happens in memory.
 _MOST_ROWS_STAGED = 200_000
 _SHAPES_AT_ONCE = 10_000
+_TABLE_FORMAT = "0.2"  # spatialdata's number for the layout that `_write_table` writes
+_ZARR_2 = next(one for one in get_args(SpatialDataFormatType) if one.__name__ == "SpatialDataContainerFormatV01")
 
 
-def write_elements(elements: dict[str, Any], attrs: dict, path: Path, zarr_format: int) -> None:
-    """`path` is in a folder of its own, where the bulk waits until the store is there to take it."""
+def write_elements(elements: dict[str, Any], path: Path, zarr_format: int) -> None:
+    """Stand-ins of one row or pixel are written first, and the bulk then takes their place."""
     stand_ins, jobs = dict(elements), {}
     for name, element in elements.items():
         if isinstance(element, dd.DataFrame):
             points = with_known_types(element)
-            stand_ins[name], jobs["points", name, "points.parquet"] = _without_rows(points), _points_writer(points)
+            stand_ins[name], jobs[f"points/{name}/points.parquet"] = (
+                _without_rows(points),
+                partial(_write_points, points),
+            )
         elif zarr_format == 2:
             continue
         elif isinstance(element, GeoDataFrame):
             stand_ins[name] = element.iloc[:1].copy()
-            jobs["shapes", name, "shapes.parquet"] = partial(_write_shapes, element)
+            jobs[f"shapes/{name}/shapes.parquet"] = partial(_write_shapes, element)
         elif isinstance(element, DataArray):
             kind = "images" if "c" in element.dims else "labels"
             # The one level of a raster is "0" or "s0", by the version of ome-zarr.
-            stand_ins[name], jobs[kind, name, "*0"] = _one_pixel(element), partial(_write_pixels, element)
+            stand_ins[name], jobs[f"{kind}/{name}/*0"] = _one_pixel(element), partial(_write_pixels, element)
         elif isinstance(element, anndata.AnnData):
-            jobs["tables", name, ""] = partial(_write_table, stand_ins.pop(name))
-    formats = SpatialDataContainerFormatV01() if zarr_format == 2 else None
-    waiting = {location: path.with_name(f"{path.name}-bulk") / str(number) for number, location in enumerate(jobs)}
-    tables = [location for location in jobs if location[0] == "tables"]
-    with quietly(), ExitStack() as stack:
-        # The layout and the tables are mostly Python and the rest is not. That takes turns beside them, for memory.
-        beside = ThreadPoolExecutor(1)
-        stack.callback(beside.shutdown, cancel_futures=True)
-        started = [beside.submit(_write_bulk, jobs[one], waiting[one]) for one in jobs if one not in tables]
-        part = SpatialData.init_from_elements(stand_ins, attrs=attrs)
-        part.write(path, consolidate_metadata=False, sdata_formats=formats)
-        for location in tables:
-            _write_bulk(jobs[location], waiting[location])
-        for job in started:
-            job.result()
-    for (kind, name, pattern), bulk in waiting.items():
-        if kind == "tables":
-            zarr.open_group(path, mode="r+", use_consolidated=False).require_group(kind)
-        (place,) = (path / kind / name).glob(pattern) if pattern else [path / kind / name]
-        if place.is_dir():
-            shutil.rmtree(place)
-        bulk.replace(place)
+            jobs[f"tables/{name}"] = partial(_write_table, stand_ins.pop(name))
 
+    def write_bulk(pattern: str) -> None:
+        place = next(path.glob(pattern), path / pattern)
+        shutil.rmtree(place, ignore_errors=True)
+        jobs[pattern](place)
+        release_freed()
 
-def _write_bulk(job: Job, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    job(path)
-    release_freed()
+    with quietly():
+        formats = _ZARR_2() if zarr_format == 2 else None
+        SpatialData.init_from_elements(stand_ins).write(path, consolidate_metadata=False, sdata_formats=formats)
+        if len(stand_ins) < len(elements):
+            zarr.create_group(path / "tables")
+        # The tables are mostly Python and the rest is not. That takes turns beside them, for memory.
+        tables = [pattern for pattern in jobs if pattern.startswith("tables")]
+        on_cores(lambda some: list(map(write_bulk, some)), [tables, sorted(jobs.keys() - tables)])
 
 
 def _without_rows(points: dd.DataFrame) -> dd.DataFrame:
@@ -93,15 +80,16 @@ def _without_rows(points: dd.DataFrame) -> dd.DataFrame:
     return empty
 
 
-def _points_writer(points: dd.DataFrame) -> Job:
+def _write_points(points: dd.DataFrame, path: Path) -> None:
     encodings = {name: "BYTE_STREAM_SPLIT" for name, dtype in points.dtypes.items() if is_float_dtype(dtype)}
     if is_integer_dtype(points.index.dtype):
         encodings[points.index.name or ROW_NUMBERS] = "DELTA_BINARY_PACKED"
     repeating = [name for name in points.columns if name not in encodings]
     points = points.copy()
     del points.attrs["transform"]
-    options = {"use_dictionary": repeating, "column_encoding": encodings, "write_statistics": list(encodings)}
-    return partial(points.to_parquet, compression="zstd", **options)
+    points.to_parquet(
+        path, compression="zstd", use_dictionary=repeating, column_encoding=encodings, write_statistics=list(encodings)
+    )
 
 
 def _write_shapes(shapes: GeoDataFrame, path: Path) -> None:
@@ -140,7 +128,7 @@ def _write_table(table: anndata.AnnData, path: Path) -> None:
     zarr.open_group(group.store, mode="r+").attrs.update(
         {key: annotated.get(key) for key in ("region", "region_key", "instance_key")},
         **{"spatialdata-encoding-type": "ngff:regions_table"},
-        version=CurrentTablesFormat().spatialdata_format_version,
+        version=_TABLE_FORMAT,
     )
     for key, content in staged.items():
         (path / key).parent.mkdir(parents=True, exist_ok=True)

@@ -16,9 +16,9 @@ from spotfield._elements.maps.fields import STEP, Field, known_fields
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.points.thickness import check_flat
 from spotfield._elements.store.changes import retire, transaction
-from spotfield._elements.store.fingerprints import fingerprint_of, schema_of
+from spotfield._elements.store.fingerprints import content_of, fingerprint_of, schema_of
 from spotfield._elements.store.keys import claim
-from spotfield._elements.store.lookup import describes_its_image, made_by
+from spotfield._elements.store.lookup import made_by
 from spotfield._elements.store.migration import old_density_schemas
 from spotfield._elements.store.rasters import PYRAMID, as_image, as_pyramid, needs_pyramid
 from spotfield._elements.store.results import put
@@ -119,7 +119,7 @@ def vector_field(
     is_bare = all(option is None for option in (bandwidth, pixel_size, ndim, microns_per_unit, genes))
     if is_bare and existing and named in (None, existing.points) and set(existing.points) <= set(sdata.points):
         slide, bandwidth, pixel_size = existing.slide(sdata), existing.bandwidth, existing.grid.pixel_size
-        is_whole = density_key in sdata.images and describes_its_image(sdata, existing.record)
+        is_whole = density_key in sdata.images and existing.has_its_image(sdata)
         if is_whole and existing.has_molecules(slide.tiles()):
             add_vector_field(sdata, existing, slide, key_added)
             return
@@ -172,10 +172,8 @@ def add_field(
         coarse = Grid(tuple(np.subtract(grid.origin, pixel_size / 2)), 2 * pixel_size, halved.shape[1:])
         images[key + PYRAMID] = as_pyramid(as_image(halved, _CHANNELS, coarse, slide.frame), halved)
     record.elements, record.schemas = list(images), [schema_of(image) for image in images.values()]
-    record.model["peak"] = {
-        "pixel": np.unravel_index(peak := pixels.argmax(), pixels.shape),
-        "value": pixels.flat[peak],
-    }
+    # Its record may be written without it, and so names it as a source.
+    record.sources = {key: {"content": content_of(images[key])}}
     with transaction(sdata):
         retire(sdata, [key])
         put(sdata, record, images)

@@ -14,7 +14,7 @@ from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_gr
 from spotfield._elements.maps.edits import as_mapping, as_names, new_name
 from spotfield._elements.references.matching import Reference, match_genes, match_reference
 from spotfield._settings import logger
-from spotfield.tl._map import remap
+from spotfield.tl._map import curating
 
 _WEAK_CORRELATION = 0.3
 _LEAST_SHOWN = 0.3  # of `marker_levels`; neighbours' molecules alone give a cluster up to about 0.2
@@ -89,11 +89,10 @@ def annotate(
         names[repeated] = [f"{name} ({cluster})" for cluster, name in names[repeated].items()]
     renamed = np.array([*(names.get(name, name) for name in groups.categories), None], object)[groups.codes]
 
-    with clusters.curating():
+    with curating(clusters):
         clusters.table.obs[BEFORE_ANNOTATION] = groups
         clusters.set_cell_types(renamed, [*history[: len(history) - again], step], stored)
         logger.info(f"tl.annotate: gave {len(names)} clusters {names.nunique()} names in {clusters.result.table_key!r}")
-        remap(sdata, clusters.result.key)
 
 
 def _by_reference(

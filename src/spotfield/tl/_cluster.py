@@ -15,6 +15,7 @@ from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers,
 from spotfield._elements.maps.cluster_states import choose_level, describe_types
 from spotfield._elements.maps.clusters import Clusters, as_groups, forget_clusters
 from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import find
 from spotfield._settings import logger
@@ -120,7 +121,7 @@ def cluster(
     model["n_types"] = params["n_types"] = min(n_types or n_states, n_states)
 
     clusters = Clusters(sdata, result)
-    with clusters.curating():
+    with transaction(sdata):
         forget_clusters(table)
         table.obs["outlier"], table.obs["state"] = outliers, as_groups(np.where(labels < 0, None, labels.astype(str)))
         result.amend("cluster", {"method": method, **params, "rng": seed}, model, labels)

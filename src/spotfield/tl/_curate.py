@@ -12,7 +12,7 @@ from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, RESCUED, RESCUE
 from spotfield._elements.maps.edits import Edits, Merges, Name, as_mapping, as_names, new_name
 from spotfield._elements.references.matching import gene_positions
 from spotfield._settings import logger
-from spotfield.tl._map import remap
+from spotfield.tl._map import curating
 
 
 def curate_clusters(
@@ -78,12 +78,12 @@ def curate_clusters(
     if edits or markers or splits or n_types:
         step = {"step": "tl.curate_clusters", "n_types": n_types, "split": splits, **asdict(edits), "rescue": markers}
         history = [*history, step]
-    with clusters.curating():
+    with curating(clusters):
         obs = clusters.table.obs
         if afresh:
             if RESCUED in obs:
                 del obs[RESCUED]
-            obs["outlier"] |= obs.pop(RESCUED_OUTLIER) if RESCUED_OUTLIER in obs else False
+            obs["outlier"] = obs["outlier"] | (obs.pop(RESCUED_OUTLIER) if RESCUED_OUTLIER in obs else False)
             choose_level(clusters, n_types)
         before, found = clusters.groups(), clusters.groups("cluster")
         labels = np.array([*before.categories, None], object)[before.codes]
@@ -97,19 +97,11 @@ def curate_clusters(
             labels[rows] = name
             obs[RESCUED] = pd.Categorical(np.where(rows, name, np.asarray(obs.get(RESCUED), object)))
             obs[RESCUED_OUTLIER] = obs.get(RESCUED_OUTLIER, False) | (obs["outlier"] & rows)
-            obs["outlier"] &= ~rows
+            obs["outlier"] = obs["outlier"] & ~rows
         if pd.isna(labels[~clusters.outlier]).all():
             raise ValueError("That would drop every cluster. Keep at least one.")
-        clusters.set_cell_types(_in_former_order(labels, before), history, clusters.reference)
+        clusters.set_cell_types(labels, history, clusters.reference)
         logger.info(f"tl.curate_clusters: {clusters.result.table_key!r} has these types: {describe_types(clusters)}")
-        remap(sdata, clusters.result.key)
-
-
-def _in_former_order(labels: np.ndarray, before: pd.Categorical) -> pd.Categorical:
-    """Each type where its first part was, so that a new name changes no label of the map."""
-    groups = as_groups(labels)
-    firsts = pd.Series(before.codes).where(before.codes >= 0).groupby(groups, observed=True).min()
-    return groups.reorder_categories(firsts.sort_values(kind="stable").index.tolist())
 
 
 def _rescued_rows(clusters: Clusters, labels: np.ndarray, name: str, genes: list[str]) -> np.ndarray:

@@ -32,6 +32,7 @@ from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import store
+from spotfield._errors import NothingToCleanError
 from spotfield._settings import logger
 
 _STEP = "tl.decontaminate"
@@ -100,7 +101,7 @@ def decontaminate(
     parts = [TablePart.of(*three) for three in zip(sources, read, (one.counts for one in slides), strict=True)]
     groups = None if given is None else _by_cell(given.codes, parts, slides)
     if not (models := fit_models(slides, groups, seed)):
-        raise ValueError(
+        raise NothingToCleanError(
             f"{listed([source.table_key for source in sources])} has no two {'groups' if groupby else 'types'} that "
             "can be told apart by their molecules, so a leak cannot be told from a cell's own, and nothing was "
             "changed. Use the counts as they are, or a larger region."

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,9 +19,11 @@ from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.extended import extended, with_columns
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes, linked_table
-from spotfield._elements.store.fingerprints import fingerprint_of, placement_of, to_json
+from spotfield._elements.store.changes import transaction
+from spotfield._elements.store.fingerprints import placement_of
 from spotfield._elements.store.frame import apply
-from spotfield._elements.store.lookup import OUR_COLUMNS, column_records
+from spotfield._elements.store.freshness import staleness
+from spotfield._elements.store.lookup import column_records, note_columns
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import store
 from spotfield._settings import logger
@@ -149,22 +152,40 @@ def label_cells(
             "Give the new columns a prefix with `key_added`, or drop those."
         )
 
-    columns, colors, layers = {}, {}, {column: _Layer.of(one) for column, one in maps.items()}
+    with transaction(sdata):
+        columns = _add_columns(sdata, table_key, maps, prefix)
+        if "domain" not in maps and prefix + "domain" in ours:
+            table.obs = table.obs.drop(columns=prefix + "domain", errors="ignore")
+            note_columns(table, {prefix + "domain": None})
+    n_typed = table.obs[prefix + "cell_type"].notna().sum()
+    logger.info(f"tl.label_cells: added {listed(columns)} to {table_key!r}; {n_typed:,} cells have a type")
+
+
+def refresh_domains(sdata: SpatialData, domains_key: str) -> None:
+    """Cells that have their domains from this map take them anew."""
+    for table_key, table in sdata.tables.items():
+        for column, record in column_records(table).items():
+            if record.params.get("domains_key") == domains_key and column in table.obs and staleness(sdata, record):
+                # Cells that are gone or out of date themselves keep a column that every reader refuses.
+                with suppress(ValueError):
+                    maps = {"domain": read_class_map(sdata, domains_key, "domain")}
+                    _add_columns(sdata, table_key, maps, column.removesuffix("domain"))
+
+
+def _add_columns(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], prefix: str) -> list[str]:
+    table, records = sdata.tables[table_key], {}
+    layers = {column: _Layer.of(one) for column, one in maps.items()}
     for column, under in _under_cells(sdata, table_key, maps, layers).items():
         best, scores = commonest_classes(*under)
         # Plots and squidpy cannot handle a category with no cell.
-        columns[prefix + column] = named = layers[column].named(best).remove_unused_categories()
-        colors[f"{prefix}{column}_colors"] = np.array([maps[column].colors[name] for name in named.categories], str)
+        table.obs[prefix + column] = named = layers[column].named(best).remove_unused_categories()
+        table.uns[f"{prefix}{column}_colors"] = np.array([maps[column].colors[name] for name in named.categories], str)
+        records[prefix + column] = record = _record(sdata, "tl.label_cells", {column: maps[column]})
+        record.key, record.points = table_key, []
         if column == "cell_type":
-            columns[prefix + _SCORE] = scores.astype(np.float32)
-    outdated = [prefix + "domain"] if "domain" not in maps and prefix + "domain" in ours else []
-    table.obs = table.obs.drop(columns=outdated, errors="ignore").assign(**columns)
-    record = _record(sdata, "tl.label_cells", maps)
-    record.key, record.points, record.fingerprint = table_key, [], fingerprint_of(record.sources, record.contents)
-    ours = {name: one for name, one in ours.items() if name not in outdated} | dict.fromkeys(columns, record)
-    table.uns.update(colors, **{OUR_COLUMNS: {name: to_json(one.to_dict()) for name, one in ours.items()}})
-    n_typed = table.obs[prefix + "cell_type"].notna().sum()
-    logger.info(f"tl.label_cells: added {listed(list(columns))} to {table_key!r}; {n_typed:,} cells have a type")
+            table.obs[prefix + _SCORE], records[prefix + _SCORE] = scores.astype(np.float32), record
+    note_columns(table, records)
+    return list(records)
 
 
 def _under_cells(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], layers: dict[str, _Layer]) -> dict:
@@ -183,7 +204,7 @@ def _maps(sdata: SpatialData, labels_key: str, domains_key: str | None) -> dict[
 
 
 def _record(sdata: SpatialData, step: str, maps: dict[str, ClassMap]) -> Record:
-    params = {"labels_key": maps["cell_type"].key, "domains_key": maps["domain"].key if "domain" in maps else None}
+    params = {"domains_key" if column == "domain" else "labels_key": one.key for column, one in maps.items()}
     return replace(derived_record(sdata, step, params, *maps.values()), densities=[])
 
 

@@ -1,6 +1,7 @@
 """The cell-type map."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ from spotfield._elements.maps.class_maps import label_dtype
 from spotfield._elements.maps.cluster_states import CuratedStates
 from spotfield._elements.maps.clusters import Clusters
 from spotfield._elements.maps.fields import Field, fields_of, find_field
+from spotfield._elements.maps.names import rename_map
 from spotfield._elements.maps.type_maps import Legend, StateLegend, output_names, store_type_map
 from spotfield._elements.points.slide import holding_tiles
 from spotfield._elements.references.matching import Reference, match_reference
@@ -48,7 +50,7 @@ def map_cell_types(
     groupby: str | None = None,
     method: Literal["likelihood", "correlation"] | None = None,
     sharpen: bool | None = None,
-    fit_reference: bool = True,
+    fit_reference: bool | None = None,
     density_key: str | None = None,
     maxima_key: str = "maxima",
     key_added: str = "cell_types",
@@ -72,7 +74,7 @@ def map_cell_types(
         Refine the edges between cells of a likelihood map. On by default; False is one pass, which is faster.
     fit_reference
         For a guided likelihood map, adapt the reference to the slide, and give labels of their own to the types that
-        it lacks. With False every pixel takes the likeliest of its types as given.
+        it lacks. On by default; with False every pixel takes the likeliest of its types as given.
     density_key
         The density image. By default ``"density"``, or de novo the one that the maxima came from.
     maxima_key
@@ -118,7 +120,7 @@ def map_cell_types(
     }
     field = find_field(sdata, density_key or "density")
     with holding_tiles():
-        reference = checked_reference(signatures, groupby, [field.open(sdata)[1]], method, sharpen)
+        reference = checked_reference(signatures, groupby, [field.open(sdata)[1]], method, sharpen, fit_reference)
         add_maps(sdata, {key_added: field}, reference, **options)
 
 
@@ -128,11 +130,15 @@ def checked_reference(
     slides: list[Tiles],
     method: str | None,
     sharpen: bool | None,
+    fit_reference: bool | None,
 ) -> Reference | None:
     """Any signatures matched with the slides' genes, once it is sure that the map's options suit them."""
     check_choice("method", method, (None, "likelihood", "correlation"))
+    if signatures is None and (groupby is not None or fit_reference is not None):
+        raise ValueError("`groupby` and `fit_reference` are about `signatures`. Pass those too, or leave them out.")
     reference = None if signatures is None else match_reference(signatures, groupby, _genes_of(slides))
-    _valid_method(method, reference, sharpen)
+    if _valid_method(method, reference, sharpen) == "correlation" and fit_reference is not None:
+        raise ValueError("Only a likelihood map can fit its reference. Leave out `fit_reference`.")
     return reference
 
 
@@ -161,7 +167,7 @@ def add_maps(
     *,
     method: str | None,
     sharpen: bool | None,
-    fit_reference: bool,
+    fit_reference: bool | None,
     maxima_key: str,
     rng: int | np.random.Generator,
 ) -> None:
@@ -171,7 +177,7 @@ def add_maps(
     opened = [one.open(sdata) for one in fields.values()]
     slides, first, seed = [tiles for _, tiles in opened], next(iter(fields.values())), as_seed(rng)
     genes, method = _genes_of(slides), _valid_method(method, reference, sharpen)
-    sharpen = method == "likelihood" and sharpen is not False
+    sharpen, fit_reference = method == "likelihood" and sharpen is not False, fit_reference is not False
     params = {
         "method": method,
         "sharpen": sharpen,
@@ -304,14 +310,26 @@ def _classify(
     )
 
 
-def remap(sdata: SpatialData, maxima_key: str) -> None:
-    """Make the de novo maps of some maxima again, after their types were curated or named."""
-    maxima = find(sdata, maxima_key, "pp.local_maxima")
+@contextmanager
+def curating(clusters: Clusters) -> Iterator[None]:
+    """Around a change of the types, all or nothing. Their de novo maps take the new names, or else are made again."""
+    sdata, maxima = clusters.sdata, clusters.result
+    fingerprint, grouping, old_names = maxima.latest, clusters.grouping, clusters.groups().categories
     alike: dict[str, tuple[dict, dict]] = {}
-    for result in results(sdata):
-        params = result.params
-        if result.step == _STEP and not params["guided"] and params["maxima_key"] == maxima.key:
-            options = {name: params[name] for name in ("method", "sharpen", "fit_reference", "rng")}
-            alike.setdefault(repr(options), (options, {}))[1][result.key] = find_field(sdata, fields_of(result)[0].key)
-    for options, fields in alike.values():
-        add_maps(sdata, fields, None, maxima_key=maxima.key, **options)
+    with transaction(sdata):
+        yield
+        for record in results(sdata):
+            params = record.params
+            if record.step != _STEP or params["guided"] or params["maxima_key"] != maxima.key:
+                continue
+            if clusters.grouping == grouping and record.inputs[maxima.key] == fingerprint:
+                record.inputs[maxima.key] = maxima.latest
+                record.table.uns["spotfield"] = record.to_uns()
+                names = dict(zip(old_names, clusters.groups().categories, strict=True))
+                rename_map(sdata, record, "cell_type", names, clusters.colors())
+            else:
+                options = {name: params[name] for name in ("method", "sharpen", "fit_reference", "rng")}
+                fields = alike.setdefault(repr(options), (options, {}))[1]
+                fields[record.key] = find_field(sdata, fields_of(record)[0].key)
+        for options, fields in alike.values():
+            add_maps(sdata, fields, None, maxima_key=maxima.key, **options)

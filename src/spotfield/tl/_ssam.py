@@ -53,7 +53,7 @@ def ssam(
     n_types: int | None = None,
     min_bits: float | None = None,
     resolution: float | None = None,
-    fit_reference: bool = True,
+    fit_reference: bool | None = None,
     sharpen: bool | None = None,
     radius: float | None = None,
     step: float | None = None,
@@ -111,12 +111,10 @@ def ssam(
     check_positive(radius=radius, step=step, n_domains=n_domains)
     if samples is not None and (points_key is not None or not isinstance(samples, Mapping) or not samples):
         raise ValueError("Pass `samples` as {name: points_key} with at least one entry, and no `points_key` beside it.")
-    if groupby is not None and signatures is None:
-        raise ValueError("`groupby` names a column of `signatures`. Pass those too, or leave it out.")
     check_count(n_types=n_types)
-    if signatures is not None and (n_types or min_bits):
+    if signatures is not None and (n_types or min_bits or resolution):
         raise ValueError(
-            "`n_types` and `min_bits` are for finding types de novo. Leave out either them or `signatures`."
+            "`n_types`, `min_bits` and `resolution` are for finding types de novo. Leave out them or `signatures`."
         )
     paper, seed = flavor == "paper", as_seed(rng)
     prefix = f"{key_added.removesuffix('_')}_" if key_added else ""
@@ -141,7 +139,7 @@ def ssam(
             slides = {name: Slide(sdata, key, **{**options, "genes": shared}) for name, key in parts.items()}
             tiles = [slide.tiles() for slide in slides.values()]
         method = "correlation" if paper else None
-        reference = checked_reference(signatures, groupby, tiles, method, sharpen)
+        reference = checked_reference(signatures, groupby, tiles, method, sharpen, fit_reference)
         if bandwidth is None:
             chosen = round(float(np.median([choose_bandwidth(one) for one in tiles])), 1)
             bandwidth = _PAPER_BANDWIDTH if paper else max(chosen, pixel_size / 2)

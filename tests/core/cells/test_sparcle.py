@@ -75,7 +75,7 @@ def assert_hold(outlines, nuclei):
 def test_beats_the_nearest_cell_and_is_calibrated(done):
     rows = dangling(done)
     cell, distance = nearest(rows, done[NUCLEI])
-    assert f1(rows, rows["cell"]) > 0.03 + max(f1(rows, np.where(distance < cut, cell, np.nan)) for cut in range(2, 10))
+    assert f1(rows, rows["cell"]) > 0.04 + max(f1(rows, np.where(distance < cut, cell, np.nan)) for cut in range(2, 10))
     rows = rows[rows["cell"].notna()]
     excess = rows["sparcle_probability"] - (rows["cell"] == rows["true_cell"])
     assert excess.groupby((rows["sparcle_probability"] * 10).astype(int)).sum().abs().sum() < 0.05 * len(rows)

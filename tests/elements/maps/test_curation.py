@@ -167,7 +167,7 @@ def test_signatures_and_markers_recover_the_truth(sdata, reference):
     table = sdata["maxima_table"][~sdata["maxima_table"].obs["outlier"]]
     means = table.to_df().groupby(table.obs["cell_type"], observed=True).mean() * (4 * np.pi * 2.5**2)
     np.testing.assert_allclose(sf.get.signatures(sdata), means, rtol=1e-4)
-    assert np.corrcoef(means, reference)[:5, 5:].argmax(axis=1).tolist() == [0, 1, 2, 3, 4]
+    assert np.corrcoef(means.loc[reference.index], reference)[:5, 5:].argmax(axis=1).tolist() == [0, 1, 2, 3, 4]
     sf.tl.map_cell_types(sdata, signatures=reference)
     for markers in sf.get.markers(sdata, n_genes=2), sf.get.markers(sdata, n_genes=2, labels_key="cell_types"):
         assert markers["cell_type"].value_counts().tolist() == [2] * 5

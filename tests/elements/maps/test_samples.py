@@ -10,8 +10,12 @@ import spotfield as sf
 
 SAMPLES = {"A": "a", "B": "b"}
 # The paper's own resolution needs thousands of maxima.
-FLAVORS = {"refined": {}, "paper": {"flavor": "paper", "resolution": 1}}
+DE_NOVO = {"refined": {}, "paper": {"resolution": 1}}
 SHIFT = np.array([-300, 1000])
+
+
+def options_of(flavor, signatures):
+    return {"flavor": flavor, **(DE_NOVO[flavor] if signatures is None else {"signatures": signatures})}
 
 
 def two_samples(genes_a=slice(None), genes_b=slice(None)):
@@ -40,7 +44,7 @@ def legend(sdata, key, column):
 @pytest.mark.parametrize("same_panel", [True, False])
 def test_samples_share_one_model(flavor, signatures, same_panel, caplog):
     sdata = two_samples() if same_panel else two_samples(slice(19), slice(4, None))
-    sf.tl.ssam(sdata, samples=SAMPLES, signatures=signatures, **FLAVORS[flavor], **WINDOWS)
+    sf.tl.ssam(sdata, samples=SAMPLES, **options_of(flavor, signatures), **WINDOWS)
     assert ("different gene panels" in caplog.text) != same_panel
     assert sdata["maxima_table"].n_vars == (24 if same_panel else 15)
     assert set(sdata["maxima_table"].obs["region"]) == {"A_maxima", "B_maxima"}
@@ -57,7 +61,7 @@ def test_a_rare_gene_that_one_sample_lacks_is_kept(flavor, signatures):
     frame = sdata["b"].compute().astype({"gene": object})
     frame.loc[:2, "gene"] = "Aaa"
     sdata["b"] = points(frame)
-    sf.tl.ssam(sdata, samples=SAMPLES, signatures=signatures, **FLAVORS[flavor], **WINDOWS)
+    sf.tl.ssam(sdata, samples=SAMPLES, **options_of(flavor, signatures), **WINDOWS)
     assert "Aaa" in sdata["A_cell_types_table"].var_names
     assert agreement(sdata, "cell_types") > 0.97
 

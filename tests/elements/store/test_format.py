@@ -81,7 +81,7 @@ def test_it_opens_whole(store, version):
         plot(sdata)
     plt.close("all")
 
-    sdata["domains_table"].uns["spotfield"]["format_version"] = 3
+    sdata["domains_table"].uns["spotfield"]["format_version"] = 99
     with refused(sdata, "Upgrade spotfield"):
         sf.tl.curate_domains(sdata)
 
@@ -90,6 +90,7 @@ def test_steps_continue_from_it(store):
     sdata = sd.read_zarr(store)
     stored = {name: dense(sdata[name].X) for name in ("maxima_table", "counts_table")}
     domains, field = sdata["domains"].to_numpy(), sdata["vector_field"].to_numpy()
+    types = sdata["cell_types"].to_numpy()
     sf.pp.vector_field(sdata)
     np.testing.assert_allclose(sdata["vector_field"], field, atol=1e-4)
     sf.tl.curate_domains(sdata, merge=[["Top", "2"]])
@@ -98,11 +99,10 @@ def test_steps_continue_from_it(store):
     sf.tl.sparcle(sdata, extra_cells_key="found_cells", labels_key="cell_types_filtered")
 
     sf.tl.curate_clusters(sdata, rename={sdata["cell_types_table"].obs["cell_type"].iloc[0]: "Mine"})
-    with refused(sdata, "Run `tl.domains`"):
-        sf.tl.label_transcripts(sdata)
-    sf.tl.domains(sdata, **WINDOWS)
-    sf.tl.label_transcripts(sdata)
+    np.testing.assert_array_equal(sdata["cell_types"], types)
     assert "Mine" in set(sdata["labelled_transcripts"].compute()["cell_type"])
+    assert "Mine" in sdata["domains_table"].var_names
+    assert "Mine" in set(sdata["sparcle_table"].obs["cluster"])
 
     sf.pp.local_maxima(sdata)
     sf.pp.count_transcripts(sdata)
@@ -120,7 +120,7 @@ def test_it_is_saved_in_todays_format_and_still_knows_what_it_made(version, stor
     sdata = sd.read_zarr(store)
     states = {"cell_types_states", "cell_types_states_table"} if version > 1 else set()
     assert set(elements(sdata)) == {*STEPS, *OTHERS, *states}
-    assert sdata.attrs["spotfield"]["format_version"] == 2
+    assert sdata.attrs["spotfield"]["format_version"] == 3
     assert sf.metrics.reassignment_report(sdata).loc["sparcle", "share_assigned"] > 0.5
     sf.tl.map_cell_types(sdata)
 

@@ -121,8 +121,8 @@ def test_each_step_runs_again_after_concatenate():
     sf.tl.curate_domains(both, domains_key="domains-A", rename={"1": "Top"})
     sf.tl.curate_clusters(both, maxima_key="maxima-A", rename={"0": "Pyramidal"})
     assert "Pyramidal" in sf.get.type_neighborhoods(both, labels_key="cell_types-A").index
-    with refused(both, "Run `tl.domains`"):
-        sf.tl.curate_domains(both, domains_key="domains-A", reset=True)
+    sf.tl.curate_domains(both, domains_key="domains-A", reset=True)
+    assert "Pyramidal" in sf.get.domain_composition(both, domains_key="domains-A")
 
     sf.pp.density(both, points_key="transcripts-A", bandwidth=3, key_added="density-A")
     with refused(both, "Run `pp.local_maxima`"):
@@ -197,13 +197,13 @@ def replace_points(sdata):
         (lambda sdata: sf.pp.normalize(sdata, method="log"), 3),
         (lambda sdata: sf.tl.cluster(sdata, resolution=2), 4),
         (lambda sdata: sf.tl.curate_clusters(sdata, drop="1"), 5),
-        (lambda sdata: sf.tl.annotate(sdata, signatures=reference()), 5),
         (lambda sdata: sf.tl.map_cell_types(sdata, sharpen=False), 5),
         (lambda sdata: sf.tl.map_cell_types(sdata, signatures=reference()), 5),
     ],
 )
 def test_no_step_uses_a_stale_result(change, first_stale, caplog):
     sdata = analysed()
+    pixels = sdata["cell_types"].to_numpy()
     change(sdata)
     sf.get.domain_composition(sdata)
     assert "out of date" in caplog.text
@@ -212,6 +212,8 @@ def test_no_step_uses_a_stale_result(change, first_stale, caplog):
             with refused(sdata, "Run `"):
                 later(sdata)
         step(sdata)
+        if done == 4 and np.array_equal(sdata["cell_types"], pixels):
+            break  # and the domains, which read only those, hold again
     sf.tl.label_transcripts(sdata)
 
 

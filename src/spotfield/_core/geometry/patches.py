@@ -15,6 +15,8 @@ from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._settings import settings
 
 CHUNK_PIXELS = 1024
+#: How the dask names of `Patches` begin.
+FIXED = "raster-"
 
 
 def filled_windows(array: np.ndarray, side: int = CHUNK_PIXELS) -> list[Window]:
@@ -99,7 +101,7 @@ class Patches:
 
     def lazy(self, dtype: Any = None) -> da.Array:
         """The whole array, in its own type or a wider one."""
-        name, chunks, dtype = f"raster-{uuid.uuid4().hex}", self._chunks, dtype or self.dtype
+        name, chunks, dtype = FIXED + uuid.uuid4().hex, self._chunks, dtype or self.dtype
         keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
         shapes = enumerate(itertools.product(*chunks))
         tasks = [(partial(_chunk, self._patches.get(number), shape, dtype),) for number, shape in shapes]

@@ -15,13 +15,14 @@ from spotfield._core.geometry.grid import Grid, Raster
 from spotfield._core.runtime.checks import check_positive, listed
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.maps.fields import fields_of
+from spotfield._elements.maps.names import keeping_readers
+from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.frame import Frame, matrices, shared_system
-from spotfield._elements.store.freshness import check_fresh
+from spotfield._elements.store.freshness import check_fresh, check_readable
 from spotfield._elements.store.lookup import lookup, results
 from spotfield._elements.store.rasters import PYRAMID, as_image, as_labels, as_pyramid, computed, finest, needs_pyramid
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import annotating, store
-from spotfield._elements.store.versions import check_readable
 
 _STEPS = {"cell_type": "tl.map_cell_types", "domain": "tl.domains"}
 
@@ -103,7 +104,8 @@ def store_class_map(
     for link in (one.uns["spatialdata_attrs"] for one in elements.values() if isinstance(one, AnnData)):
         # spatialdata looks for a name `in` the region, and would offer these tables for the map `key` as well.
         link["region"] = [link["region"]]
-    store(sdata, key, record, table, elements, content=[table.X, table.obs])
+    with transaction(sdata), keeping_readers(sdata, key, "domain" if "domain" in table.obs else "cell_type"):
+        store(sdata, key, record, table, elements, content=[table.X, table.obs])
 
 
 @dataclass

@@ -9,10 +9,11 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Raster
 from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
+from spotfield._elements.maps.names import legend_of
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.frame import shared_system
 from spotfield._elements.store.freshness import sources_of
-from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.lookup import results
 from spotfield._elements.store.rasters import computed
 from spotfield._elements.store.record import Record
 
@@ -82,17 +83,19 @@ def derived_record(sdata: SpatialData, step: str, params: dict[str, Any], *class
     first = class_maps[0].result
     record = Record(step, params, first.points if first else [], provenance(*class_maps))
     record.sources = sources_of(sdata, [one.key for one in class_maps])
-    record.contents["classes"] = fingerprint_of([list(one.names.items()) for one in class_maps])
+    record.legends = {one.key: legend_of(one.table, one.column) for one in class_maps}
     record.densities = first.densities if first else []
     return record
 
 
 def domains_of(sdata: SpatialData, labels_key: str, domains_key: str | None) -> ClassMap | None:
-    """The domains that a user named; else those found on this map, or this slide's ``domains``; else none."""
+    """The domains that a user named; else those found on this map or on a filtered copy of it; else none."""
     if domains_key is None:
         found = [one for one in results(sdata) if one.step == "tl.domains" and one.key in sdata.labels]
-        own = [one.key for one in found if one.params["labels_key"] == labels_key]
-        source = lookup(sdata, labels_key)
-        usual = [one.key for one in found if one.key == "domains" and one.points == (source.points if source else [])]
-        domains_key = next(iter(sorted(own, key=lambda key: key != "domains") or usual), None)
+        kin = {one.key: one.params["labels_key"] for one in results(sdata) if one.step == "tl.filter_map"}
+        found = [
+            one for one in found if kin.get(key := one.params["labels_key"], key) == kin.get(labels_key, labels_key)
+        ]
+        found.sort(key=lambda one: (one.params["labels_key"] != labels_key, one.key != "domains"))
+        domains_key = found[0].key if found else None
     return None if domains_key is None else read_class_map(sdata, domains_key, "domain")

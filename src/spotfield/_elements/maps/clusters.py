@@ -1,8 +1,6 @@
 """The clusters in a table of maxima: as found, and as curated and named."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +15,7 @@ from spotfield._core.runtime.checks import check_choice, listed
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.class_maps import colors_for, our_tables, read_class_map, stored_colors
 from spotfield._elements.maps.colors import distinct_colors, related_colors
-from spotfield._elements.store.changes import transaction
+from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.lookup import lookup
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import find
@@ -147,31 +145,31 @@ class Clusters:
         shared = self.signatures(groups, normalized=True).loc[:, list(reference["genes"])]
         return pd.DataFrame(correlations(shared.to_numpy(), reference["profiles"]), shared.index, reference["names"])
 
+    @property
+    def grouping(self) -> str:
+        """A fingerprint of all that a map takes from the curation, but for the names."""
+        return fingerprint_of(self.groups().codes, self.outlier, self.table.obs.get(RESCUED))
+
     def set_clusters(self, names: np.ndarray, order: np.ndarray) -> None:
         """Store a cluster for each row, which is its cell type too. `order` has relatives side by side."""
         groups, colors = as_groups(names), np.array(related_colors(order))
         self.table.obs["cluster"], self.table.obs["cell_type"] = groups, groups.copy()
         self.table.uns["cluster_colors"], self.table.uns["cell_type_colors"] = colors, colors.copy()
 
-    @contextmanager
-    def curating(self) -> Iterator[None]:
-        """If the block fails, put back the table's columns and record, and the object's elements."""
-        obs, uns = self.table.obs.copy(), deepcopy(dict(self.table.uns))
-        try:
-            with transaction(self.sdata):
-                yield
-        except BaseException:
-            self.table.obs, self.table.uns = obs, uns
-            raise
-
     def set_cell_types(self, names: Any, history: list[dict[str, Any]], reference: Mapping[str, Any] | None) -> None:
         """Store a cell type for each row, with the steps that led to it and the reference that they used."""
-        cell_types = as_groups(names)
+        cell_types = self._in_former_order(as_groups(names))
         colors = self._inherited_colors(cell_types)
         self.table.obs["cell_type"] = cell_types
         self.table.uns["cell_type_colors"] = np.array(colors)
         content = [list(cell_types.categories), cell_types.codes, self.outlier]
         self.result.amend("curate", {"history": history}, {"reference": reference} if reference else {}, content)
+
+    def _in_former_order(self, groups: pd.Categorical) -> pd.Categorical:
+        """Each type where its first part was, so that a new name changes no label of the map."""
+        before = self.groups().codes
+        firsts = pd.Series(before).where(before >= 0).groupby(groups, observed=True).min()
+        return groups.reorder_categories(firsts.sort_values(kind="stable").index.tolist())
 
     def _inherited_colors(self, cell_types: pd.Categorical) -> list[str]:
         """A name keeps the colour that it has anywhere; a new one takes that of the type that it mostly replaces."""

@@ -12,8 +12,10 @@ from spotfield._core.geometry.grid import Grid, Raster, count_labels
 from spotfield._core.geometry.patches import filled_windows
 from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, read_class_map, store_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
+from spotfield._elements.maps.names import legend_of, renamed_since
 from spotfield._elements.store.fingerprints import to_json
 from spotfield._elements.store.freshness import is_cropped
+from spotfield._elements.store.lookup import lookup
 from spotfield._elements.store.rasters import computed, finest
 from spotfield._elements.store.record import Record
 
@@ -46,7 +48,7 @@ def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_dom
             f"{domains.key!r} has been cropped, and cannot be measured without the same crop of {key!r}. "
             "Crop both, or run `tl.domains` again."
         )
-    class_map, types = read_class_map(sdata, key, strict=False), list(domains.table.var_names)
+    class_map, types = read_class_map(sdata, key, strict=False), types_of(sdata, domains)
     names = list(dict.fromkeys([*types, *class_names(class_map)]))
     classes, counts = read_classes(class_map, names).data, np.zeros((n_domains + 1) * (len(names) + 1), np.int64)
     for window in filled_windows(labels):
@@ -63,6 +65,16 @@ def type_areas(sdata: SpatialData, domains: ClassMap) -> np.ndarray:
     labels, rows = computed(domains.array.data), table.obs["label"].to_numpy() - 1
     pixels = count_types(sdata, domains, labels, max(int(labels.max()), rows.max() + 1))
     return pixels[rows, 1:] * np.prod(spacing(domains))
+
+
+def types_of(sdata: SpatialData, domains: ClassMap) -> list[str]:
+    """The columns of the domains' table, by the names that their map has for them now."""
+    types, record = list(domains.table.var_names), domains.result
+    source = record and lookup(sdata, record.params["labels_key"])
+    if not record or not source or source.table is None or record.inputs.get(source.key) != source.fingerprint:
+        return types
+    names = renamed_since(record, source.key, legend_of(source.table, "cell_type"))
+    return [names.get(name, name) for name in types]
 
 
 def as_found(domains: ClassMap, model: dict[str, Any]) -> np.ndarray:

@@ -13,7 +13,8 @@ from spotfield._core.runtime.checks import listed
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.frame import Frame
-from spotfield._elements.store.lookup import describes_its_image, results
+from spotfield._elements.store.freshness import is_cropped, staleness
+from spotfield._elements.store.lookup import made_by, results
 from spotfield._elements.store.migration import are_old_molecules
 from spotfield._elements.store.rasters import PYRAMID
 from spotfield._elements.store.record import Record
@@ -75,6 +76,11 @@ class Field:
             return self.slide(sdata).frame
         return None
 
+    def has_its_image(self, sdata: SpatialData) -> bool:
+        """False if the image is cropped or from another run."""
+        is_ours = self.key not in sdata or self.key in made_by(sdata, self.record)
+        return is_ours and not is_cropped(sdata, self.record) and not staleness(sdata, self.record)
+
     def has_molecules(self, tiles: Tiles) -> bool:
         """Whether it was made from these molecules."""
         molecules = self.record.contents["molecules"]
@@ -105,7 +111,7 @@ def find_field(sdata: SpatialData, density_key: str, *, strict: bool = True) -> 
     """The field of a density image, or an error that says what to run. Views, which are not `strict`, take a crop."""
     fields = known_fields(sdata)
     if density_key in fields:
-        if strict and not describes_its_image(sdata, fields[density_key].record):
+        if strict and not fields[density_key].has_its_image(sdata):
             raise ValueError(
                 f"The pixels of {density_key!r} have changed since their record was made, as by a query or by "
                 "`write_element` without `write_attrs`. Run `pp.density` again."

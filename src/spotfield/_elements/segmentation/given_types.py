@@ -1,6 +1,6 @@
 """Types that the user gives for the segmented cells: a table's column, a reference or a cell-type map."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,12 @@ from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
 from spotfield._core.runtime.checks import listed
 from spotfield._core.signatures.reference import likeliest_reference_types
 from spotfield._elements.maps.class_maps import read_class_map
-from spotfield._elements.maps.class_pixels import provenance
+from spotfield._elements.maps.class_pixels import derived_record
 from spotfield._elements.references.matching import Reference
 from spotfield._elements.segmentation.cell_ids import as_ids
 from spotfield._elements.segmentation.segments import Segments
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.frame import apply
-from spotfield._elements.store.freshness import sources_of
 from spotfield._elements.store.rasters import values_at
 from spotfield._elements.store.record import Record
 
@@ -29,13 +28,12 @@ class GivenTypes:
 
     codes: np.ndarray  #: positions in `names`; -1 where unknown
     names: list[str]
-    inputs: dict[str, str] = field(default_factory=dict)  #: the result that they come from, with its fingerprint
-    sources: dict[str, dict] = field(default_factory=dict)  #: the map that they come from
+    origin: Record | None = None  #: that of a step that read only the map that they come from
 
     def enter(self, record: Record) -> None:
         """Add where they come from to a record."""
-        record.inputs |= self.inputs
-        record.sources |= self.sources
+        for name in ("inputs", "sources", "legends") if self.origin else ():
+            getattr(record, name).update(getattr(self.origin, name))
         record.contents["types"] = fingerprint_of(self.codes, self.names)
 
 
@@ -95,7 +93,7 @@ def from_map(sdata: SpatialData, labels_key: str, segments: Segments) -> GivenTy
         raise ValueError(f"No cell lies on a labelled pixel of {labels_key!r}. Name the map of these points.")
     votes = sparse.csr_matrix((np.ones(len(cell)), (cell, seen[seen >= 0])), (len(centres), len(names)))
     codes = np.where(np.diff(votes.indptr) > 0, np.asarray(votes.argmax(axis=1)).ravel(), -1)
-    return GivenTypes(codes, names, provenance(class_map), sources_of(sdata, [labels_key]))
+    return GivenTypes(codes, names, derived_record(sdata, "", {}, class_map))
 
 
 def from_reference(reference: Reference, counts: sparse.csr_matrix) -> GivenTypes:

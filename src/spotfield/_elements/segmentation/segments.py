@@ -27,12 +27,11 @@ from spotfield._elements.segmentation.choice import Keys, is_class_map
 from spotfield._elements.segmentation.from_column import ColumnSource, carried_segments
 from spotfield._elements.segmentation.from_elements import ElementSource, read_labels, read_shapes
 from spotfield._elements.store.frame import Frame, matrices, shared_system
-from spotfield._elements.store.freshness import check_fresh, sources_of
+from spotfield._elements.store.freshness import check_fresh, check_readable, sources_of
 from spotfield._elements.store.keys import resolve
 from spotfield._elements.store.lookup import makers, results
 from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import Record
-from spotfield._elements.store.versions import check_readable
 
 _NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "nucleus_id", "in_nucleus")
 
@@ -124,7 +123,7 @@ class Segments:
         ours = [record for key, record in makers(sdata).items() if key in (*keys, *extra_keys)]
         for record in ours:
             check_fresh(sdata, record)
-        self._inputs = {record.key: record.latest for record in ours}
+        self._inputs = {record.key: record.fingerprint for record in ours}
         self._sources = sources_of(sdata, [*keys, *extra_keys], slide.keys[0])
         shared = set.intersection(*(set(points.columns) for points in slide.points.values()))
         nuclear = find_column(sorted(shared), _NUCLEAR_COLUMNS) if nuclear_only else None

@@ -19,15 +19,17 @@ def is_remote(path: str | Path) -> bool:
     return re.search(r"\w\w:[/\\]", str(path)) is not None
 
 
-def file_state(path: str | Path) -> tuple | None:
-    """What changes when a file, or any file in a folder, is rewritten. None if it is gone."""
+def file_state(path: str | Path) -> tuple[int, int] | None:
+    """The bytes of a file, or of all in a folder, and when one was last written. None if it is gone."""
     try:
-        if Path(path).is_dir():
-            return tuple((entry.name, file_state(entry)) for entry in entries_of(Path(path)))
-        status = os.stat(path)
+        if not os.path.isdir(path):
+            status = os.stat(path)
+            return status.st_size, status.st_mtime_ns
+        states = [file_state(entry.path) for entry in os.scandir(path) if not _HOUSEKEEPING.fullmatch(entry.name)]
     except FileNotFoundError:
         return None
-    return status.st_size, status.st_mtime_ns
+    sizes, times = zip((0, 0), *filter(None, states), strict=True)
+    return sum(sizes), max(times)
 
 
 def points_files(points: dd.DataFrame) -> list[Path] | None:

@@ -1,5 +1,7 @@
 """The table of cells that a user means."""
 
+from dataclasses import replace
+
 from anndata import AnnData
 from spatialdata import SpatialData
 
@@ -22,7 +24,7 @@ def cell_table(sdata: SpatialData, table_key: str | None) -> AnnData:
     """That table, if its counts and its labels are up to date."""
     key = cell_table_key(sdata, table_key)
     table = sdata.tables[key]
-    labelled = {one.fingerprint: one for column, one in column_records(table).items() if column in table.obs}
-    for record in filter(None, [lookup(sdata, key), *labelled.values()]):
+    labelled = [replace(one, key=key) for column, one in column_records(table).items() if column in table.obs]
+    for record in filter(None, [lookup(sdata, key), *labelled]):
         check_fresh(sdata, record)
     return table

@@ -17,10 +17,13 @@ from geopandas import GeoSeries
 from scipy import sparse
 from xarray import DataArray, DataTree
 
+from spotfield._core.geometry.patches import FIXED
 from spotfield._elements.store.frame import matrices
 from spotfield._elements.store.rasters import finest
 
 _PIXELS_AT_ONCE = 2048
+# By dask name. The pixels of `Patches` cannot change, so they are read once.
+_contents: dict[str, str] = {}
 
 
 def to_json(value: Any) -> str:
@@ -47,10 +50,21 @@ def _feed(digest: Any, value: Any) -> None:
         array = np.asarray(value)
         digest.update(repr(array.shape).encode())
         if array.dtype.kind not in "biuf":
+            # The texts of the values would hide the names of a record's fields, and take "nan" for a missing value.
+            if array.dtype.names or (array.ndim and pd.isna(array).any()):
+                _feed(digest, array.dtype.names or pd.isna(array))
             array = pd.util.hash_array(np.array([str(one) for one in array.ravel().tolist()], object), categorize=False)
         if array.size:
             digest.update(array.dtype.str.encode())
             digest.update(np.ascontiguousarray(array).data)
+
+
+def _slots(table: AnnData) -> list:
+    raw = table.raw and [table.raw.X, table.raw.var, table.raw.varm]
+    return [
+        *(getattr(table, name) for name in ("X", "obs", "var", "uns", "layers", "obsm", "varm", "obsp", "varp")),
+        raw,
+    ]
 
 
 def _parts_of(value: Any) -> list | None:
@@ -58,9 +72,8 @@ def _parts_of(value: Any) -> list | None:
     if isinstance(value, Mapping):
         return [[str(key), value[key], None] for key in sorted(value, key=str) if key is not None]
     if isinstance(value, AnnData):
-        raw = value.raw and [value.raw.X, value.raw.var, value.raw.varm]
-        aligned = [getattr(value, name) for name in ("layers", "obsm", "varm", "obsp", "varp")]
-        return [value.X, value.obs, value.var, value.uns, aligned, raw]
+        slots = _slots(value)
+        return [*slots[:4], slots[4:-1], slots[-1]]
     if isinstance(value, pd.DataFrame):
         return [value.index, str(value.index.name), [[str(name), column] for name, column in value.items()]]
     if isinstance(value, GeoSeries):
@@ -77,15 +90,28 @@ def _parts_of(value: Any) -> list | None:
     return None
 
 
+def holds_all(whole: Any, part: Any) -> bool:
+    """Whether a table, shapes or a dict differ from another only by further columns or entries."""
+    if isinstance(part, AnnData) and isinstance(whole, AnnData):
+        return all(holds_all(*pair) for pair in zip(_slots(whole), _slots(part), strict=True))
+    if isinstance(part, pd.DataFrame) and isinstance(whole, pd.DataFrame):
+        is_placed_alike = whole.attrs.get("transform") is None or placement_of(whole) == placement_of(part)
+        return is_placed_alike and whole.index.equals(part.index) and holds_all(dict(whole), dict(part))
+    if isinstance(part, Mapping) and isinstance(whole, Mapping):
+        return all(key in whole and holds_all(whole[key], part[key]) for key in part)
+    return fingerprint_of(whole) == fingerprint_of(part)
+
+
 def content_of(element: Any) -> str:
     """The fingerprint of an element's pixels or rows, however they are chunked. A lazy element is read whole."""
     if isinstance(element, DataArray | DataTree):
         array = da.asarray(finest(element).data)
-        chunks = (*(1,) * (array.ndim - 2), _PIXELS_AT_ONCE, _PIXELS_AT_ONCE)
-        blocks = array.rechunk(chunks, method="tasks").to_delayed().ravel()
-        return fingerprint_of(
-            array.shape, dask.compute(*map(dask.delayed(_fingerprint_of_block), blocks), scheduler="threads")
-        )
+        if array.name not in _contents or not array.name.startswith(FIXED):
+            chunks = (*(1,) * (array.ndim - 2), _PIXELS_AT_ONCE, _PIXELS_AT_ONCE)
+            blocks = array.rechunk(chunks, method="tasks").to_delayed().ravel()
+            parts = dask.compute(*map(dask.delayed(_fingerprint_of_block), blocks), scheduler="threads")
+            _contents[array.name] = fingerprint_of(array.shape, parts)
+        return _contents[array.name]
     if isinstance(element, dd.DataFrame):
         digest = hashlib.sha1()
         for partition in element[sorted(element.columns)].to_delayed():

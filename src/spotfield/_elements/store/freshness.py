@@ -1,16 +1,19 @@
-"""Whether a result still is what its inputs would give."""
+"""The one test of staleness: a result holds for as long as what it read has the fingerprints that it recorded."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from spatialdata import SpatialData
+import zarr
+from spatialdata import SpatialData, get_dask_backing_files
 
+from spotfield._elements.store.backing import is_remote
 from spotfield._elements.store.fingerprints import content_of, fingerprint_of, placement_of, size_of
 from spotfield._elements.store.frame import matrices, shared_system
-from spotfield._elements.store.lookup import describes_its_image, results
+from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.notes import notes
 from spotfield._elements.store.record import Record
-from spotfield._elements.store.versions import check_readable
 from spotfield._settings import logger
 
 # Other columns of shapes bear on no result.
@@ -38,10 +41,13 @@ def _is_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return before["content"] == now["content"] and not moved
 
 
-def _was_converted(sdata: SpatialData, key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """`spatialdata.transform` moves the coordinates by what it takes out of the transformation."""
+def _has_changed(sdata: SpatialData, record: Record, key: str) -> bool:
+    before, now = record.sources[key], _source(sdata, key, next(iter(record.points), None))
+    # `spatialdata.transform` moves the coordinates by what it takes out of the transformation.
     is_plain = any(np.allclose(matrix, np.eye(4)) for matrix in matrices(sdata[key]).values())
-    return is_plain and before["content"] != now["content"] and before["placement"] != now["placement"]
+    was_placed_anew = before.get("placement", now["placement"]) != now["placement"]
+    was_converted = is_plain and was_placed_anew and before["content"] != now["content"]
+    return not _is_same(before, now) and not was_converted
 
 
 def is_cropped(sdata: SpatialData, record: Record) -> bool:
@@ -49,34 +55,27 @@ def is_cropped(sdata: SpatialData, record: Record) -> bool:
     return bool(record.size) and record.names[0] in sdata and size_of(sdata[record.names[0]]) != record.size
 
 
-def _changed_source(sdata: SpatialData, record: Record) -> str | None:
-    """A query or a conversion changes a result along with its sources, and they can then no longer be compared."""
-    for key, before in () if is_cropped(sdata, record) else record.sources.items():
-        if key in sdata:
-            now = _source(sdata, key, next(iter(record.points), None))
-            if not _is_same(before, now) and not _was_converted(sdata, key, before, now):
-                return key
-    return None
-
-
-def _outdated(
-    sdata: SpatialData, record: Record, by_key: Mapping[str, Record], read: bool
-) -> tuple[Record, str] | None:
-    """The first result up a chain whose input has changed, and that input."""
+def _outdated(sdata: SpatialData, record: Record, by_key: Mapping[str, Record], read: bool) -> str | None:
+    """What to say of the first result up a chain whose input has changed."""
     for key, used in record.inputs.items():
         if (earlier := by_key.get(key)) is None or earlier.key == record.key:
             continue
         # Curation supersedes the clusters, but neither the vectors nor their normalisation.
         normalized = earlier.stages.get("normalize", {}).get("fingerprint")
         if used not in (earlier.fingerprint, normalized, earlier.latest):
-            return record, key
-        if read and record.geometry and not is_cropped(sdata, record) and not describes_its_image(sdata, earlier):
-            check_readable(sdata, key)
-            return record, key
-        if (found := _outdated(sdata, earlier, by_key, read)) is not None:
-            return found
-    changed = _changed_source(sdata, record) if read else None
-    return None if changed is None else (record, changed)
+            return _message(record, repr(key))
+        is_density = key in earlier.sources
+        # Steps read a density's record. Its pixels only tell whether a record that went with the attrs was replaced.
+        is_copy = is_density and key in sdata and key not in notes(sdata, "records")
+        if read and is_copy and not is_cropped(sdata, record) and _has_changed(sdata, earlier, key):
+            return _message(record, repr(key))
+        if message := _outdated(sdata, earlier, by_key, read and not is_density):
+            return message
+    # A query changes a result along with its sources, and they can then no longer be compared.
+    for key in record.sources if read and not is_cropped(sdata, record) else ():
+        if key in sdata and _has_changed(sdata, record, key):
+            return _message(record, repr(key))
+    return None
 
 
 def _message(record: Record, changed: str) -> str:
@@ -86,11 +85,14 @@ def _message(record: Record, changed: str) -> str:
     )
 
 
+def staleness(sdata: SpatialData, record: Record, *, read: bool = True) -> str | None:
+    """Why a result is out of date, if it is. Without `read`, shapes and pixels are not looked at."""
+    return _outdated(sdata, record, {one.key: one for one in results(sdata)}, read)
+
+
 def check_fresh(sdata: SpatialData, record: Record, *, strict: bool = True) -> None:
     """Refuse a result whose inputs have changed. Views pass ``strict=False``: they read no input, and only warn."""
-    by_key = {one.key: one for one in results(sdata)}
-    if (found := _outdated(sdata, record, by_key, strict)) is not None:
-        message = _message(found[0], repr(found[1]))
+    if message := staleness(sdata, record, read=strict):
         if strict:
             raise ValueError(message)
         logger.warning(message)
@@ -104,3 +106,20 @@ def check_same_inputs(record: Record, anew: Record) -> None:
     for name in anew.contents.keys() & record.contents.keys():
         if anew.contents[name] != record.contents[name]:
             raise ValueError(_message(record, f"the content of its {name}"))
+
+
+def check_readable(sdata: SpatialData, name: str) -> None:
+    """Refuse a lazy element whose files are gone, which zarr would read as zeros, or are another run's by now."""
+    record = lookup(sdata, name)
+    for file in map(Path, get_dask_backing_files(sdata[name])):
+        if not is_remote(file) and not file.exists():
+            raise ValueError(
+                f"{name!r} is read from {file}, which has been moved or deleted. Move it back, or read the store again."
+            )
+        if record is not None and file.name in record.elements:
+            stored = file.parents[1] / "tables" / record.table_key / "uns/spotfield/fingerprint"
+            if stored.exists() and zarr.open_array(stored, mode="r")[()] != record.fingerprint:
+                raise ValueError(
+                    f"{file} has been replaced since this object was read, so {name!r} no longer fits the rest of "
+                    "the object. Read the store again."
+                )

@@ -9,9 +9,8 @@ from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._elements.store import migration
-from spotfield._elements.store.fingerprints import schema_of, size_of
+from spotfield._elements.store.fingerprints import schema_of
 from spotfield._elements.store.notes import notes
-from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import Record, entries_in_uns
 
 #: The key in a table's `uns` that has, by column that we added to a table, its record as JSON text.
@@ -27,7 +26,7 @@ def results(sdata: SpatialData) -> list[Record]:
     for record in [*copies, *map(Record.from_dict, notes(sdata, "records").values())]:
         rival = found.get((record.step, record.key))
         # Attrs, tables and images can each be written on their own, so the attrs may be the older.
-        if rival is None or rival.fingerprint == record.fingerprint or describes_its_image(sdata, record):
+        if rival is None or record.run >= rival.run:
             found[record.step, record.key] = record
     return list(found.values())
 
@@ -51,27 +50,16 @@ def made_by(sdata: SpatialData, record: Record) -> list[str]:
     return [name for name in present if not schemas.get(name) or schemas[name] == schema_of(sdata[name])]
 
 
-def describes_its_image(sdata: SpatialData, record: Record) -> bool:
-    """False if the image of a density's record is cropped or from another run. It reads one pixel."""
-    if record.key not in sdata.images:
-        return True
-    if record.key not in made_by(sdata, record):
-        return False
-    image, peak = sdata.images[record.key], record.model.get("peak")
-    if peak is None:
-        return True
-    return (
-        size_of(image) == record.size
-        and float(finest(image).data[tuple(peak["pixel"])].compute(scheduler="synchronous")) == peak["value"]
-    )
-
-
 def column_records(table: AnnData) -> dict[str, Record]:
-    """By column that `tl.label_cells` added to a table, its record."""
-    stored = table.uns.get(OUR_COLUMNS, {})
-    if not isinstance(stored, Mapping):
-        return {name: Record.from_dict(one) for name, one in migration.upgraded_columns(stored).items()}
-    return {name: Record.from_dict(json.loads(str(text))) for name, text in stored.items()}
+    """By column that was read from a map, its record."""
+    stored = migration.upgraded_columns(table.uns.get(OUR_COLUMNS, {}))
+    return {name: Record.from_dict(entries) for name, entries in stored.items()}
+
+
+def note_columns(table: AnnData, records: Mapping[str, Record | None]) -> None:
+    """Set the records of some columns, or with None remove them."""
+    records = {**column_records(table), **records}
+    table.uns[OUR_COLUMNS] = {name: json.dumps(one.to_dict()) for name, one in records.items() if one is not None}
 
 
 def _in_tables(sdata: SpatialData) -> Iterator[Record]:

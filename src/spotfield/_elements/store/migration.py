@@ -1,9 +1,10 @@
-"""Records of format 1, read as those of format 2. Nothing else knows the old format.
+"""Records of earlier formats, read as today's.
 
 What format 1 did not record, such as the fingerprint of a segmentation, stays unchecked until its step runs again.
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -50,7 +51,16 @@ def upgraded_attrs(old: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgraded_columns(old: Any) -> dict[str, dict[str, Any]]:
     """The columns that `tl.label_cells` added to a table, each with the entries of a record."""
-    return {str(name): {"step": "tl.label_cells", "params": {}} for name in old}
+    if not isinstance(old, Mapping):
+        return {str(name): {"step": "tl.label_cells", "params": {}} for name in old}
+    records = {name: json.loads(str(text)) for name, text in old.items()}
+    for name, record in records.items():
+        # Format 2 named both maps in the record of each column.
+        if {"labels_key", "domains_key"} <= record["params"].keys() and record["step"] == "tl.label_cells":
+            other = record["params"].pop("labels_key" if name.endswith("domain") else "domains_key")
+            for section in "inputs", "sources":
+                record[section].pop(other, None)
+    return records
 
 
 def _density(field: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from spotfield._elements.store.fingerprints import fingerprint_of, to_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 #: Steps that add to a table of maxima. Running one again discards those after it.
 STAGES = ("normalize", "cluster", "curate")
@@ -25,6 +25,7 @@ class Record:
     inputs: dict[str, str] = field(default_factory=dict)  # by key, the fingerprints of the earlier results that it read
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name, the shapes and labels that it read
     contents: dict[str, str] = field(default_factory=dict)  # the fingerprints of other inputs, such as "molecules"
+    legends: dict[str, dict[str, str]] = field(default_factory=dict)  # by map that it read, each label's name
     densities: list["Record"] = field(default_factory=list)  # copies of their records, which outlive the attrs
     geometry: dict[str, Any] = field(default_factory=dict)  # a raster's grid and frame
     model: dict[str, Any] = field(default_factory=dict)  # arrays, numbers and dicts of them
@@ -36,6 +37,7 @@ class Record:
     schemas: list[str] = field(default_factory=list)  # with no table to vouch for them, those of the elements
     size: list[int] = field(default_factory=list)  # of its first element or its table; a query changes that
     fingerprint: str = ""
+    run: int = 0  # how many results the object has had under this key before
     table: AnnData = field(default=None, compare=False, repr=False)
 
     @property
@@ -75,7 +77,7 @@ class Record:
                 return {name + suffix: value for name, value in names.items()}
             return [name + suffix for name in names] if isinstance(names, list) else names and names + suffix
 
-        named = ("points", "inputs", "sources", "key", "table_key", "elements")
+        named = ("points", "inputs", "sources", "legends", "key", "table_key", "elements")
         return replace(
             self,
             params={name: renamed(value) if name.endswith("_key") else value for name, value in self.params.items()},

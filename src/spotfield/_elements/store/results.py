@@ -54,8 +54,11 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
     claim(sdata, elements, record.step, record.points, dict(zip(record.elements, record.schemas, strict=False)))
     if record.names and (first := elements.get(record.names[0])) is not None and not hasattr(first, "npartitions"):
         record.size = size_of(first)
+    old = next((one for one in results(sdata) if (one.step, one.key) == (record.step, record.key)), None)
+    if old is not None and record.table is None:
+        record.run = old.run + (old.fingerprint != record.fingerprint)
     with transaction(sdata):
-        retire(sdata, _left_over(sdata, record))
+        retire(sdata, _left_over(sdata, record, old) if old else ())
         if record.table is not None:
             record.table.uns["spotfield"] = record.to_uns()
         if record.table is None or record.key in notes(sdata, "records"):
@@ -68,11 +71,8 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
     return record
 
 
-def _left_over(sdata: SpatialData, record: Record) -> list[str]:
+def _left_over(sdata: SpatialData, record: Record, old: Record) -> list[str]:
     """What an earlier run has that this one neither replaces nor reads; and its table, which fits nothing now."""
-    old = next((one for one in results(sdata) if (one.step, one.key) == (record.step, record.key)), None)
-    if old is None:
-        return []
     staying = {*record.elements, *record.points, *record.inputs, *record.sources}
     return [name for name in old.names if name not in staying and (name not in sdata or name in made_by(sdata, old))]
 
