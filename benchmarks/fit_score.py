@@ -19,7 +19,7 @@ from tissues import DATA, as_sdata, measures, molecules, reference, true_types
 
 import spotfield as sf
 from spotfield._core.geometry.grid import Raster, Window
-from spotfield._core.signatures.evidence import Signatures
+from spotfield._core.model.evidence import Signatures
 from spotfield._core.type_map import calibration, likelihood
 from spotfield._core.type_map.block_likelihood import BlockMapper
 from spotfield._elements.maps.fields import find_field

@@ -18,16 +18,14 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: |
-            3.11
-            3.12
+          python-version-file: .python-version
       - run: bash .ci/run
 
   other-systems:
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-latest, macos-15-intel, windows-latest]
+        os: [macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:
@@ -36,8 +34,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
-      # The newest numba has no wheel for Intel Macs, and an older one is better than a build.
-      - run: python -m pip install --prefer-binary ".[test]"
+          python-version-file: .python-version
+      - run: python -m pip install ".[test]"
       - run: spotfield demo --quiet
       - run: python -m pytest

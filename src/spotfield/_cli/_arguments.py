@@ -157,7 +157,7 @@ def _positive(text: str) -> float:
     try:
         if (value := float(Fraction(text))) > 0:
             return value
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 

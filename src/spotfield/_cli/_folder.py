@@ -92,7 +92,7 @@ def _receipt(folder: Path) -> dict[Path, list[int]]:
     """The state in which the runs left each of their files and elements."""
     try:
         notes = json.loads((folder / _RECEIPT).read_text("utf-8"))
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}
     receipt = {folder / name: state for name, state in notes.get("files", {}).items() if ".." not in name}
     if "elements" in notes:

@@ -75,7 +75,7 @@ def _demo(args: Namespace) -> SpatialData:
     sample = Sample("", None, "nucleus_boundaries")
     _folder.check_free(args.out, *_outputs.expected([sample], True))
     sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=args.seed)
-    sf.tl.ssam(sdata, rng=args.seed)
+    sf.tl.ssam(sdata, cells_key=sample.cells_key, rng=args.seed)
     _make_cells(sdata, [sample], decontaminate=True, rng=args.seed)
     return sdata
 
@@ -114,6 +114,9 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
     sizes = {"ndim": args.ndim, "bandwidth": args.bandwidth, "n_types": args.n_types, "n_domains": args.n_domains}
     several = {one.name: one.points_key for one in samples if one.name}
     points: dict[str, Any] = {"samples": several} if several else {"points_key": samples[0].points_key}
+    if has_cells and args.flavor != "paper" and not args.no_fit_reference:
+        keys = {one.name: one.cells_key for one in samples} if several else samples[0].cells_key
+        points |= {"cell_column": args.cell_column} if args.cell_column else {"cells_key": keys}
     sf.tl.ssam(sdata, **points, **types, **sizes, **scale, **shared)
     if has_cells:
         _make_cells(sdata, samples, decontaminate=not args.no_decontaminate, ndim=args.ndim or 2, **cells, **shared)

@@ -89,7 +89,7 @@ def compare_fields(sdata: SpatialData, survey: Survey) -> Fields:
 
 
 def _table(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return sparse.coo_matrix((np.ones(len(rows)), (rows, columns))).toarray()
+    return sparse.coo_array((np.ones(len(rows)), (rows, columns))).toarray()
 
 
 def _outliers(values: np.ndarray, least: float, sign: int = 0) -> np.ndarray:

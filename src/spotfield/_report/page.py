@@ -46,7 +46,7 @@ def report_page(
         *(check for sample in samples for check in doubts.check_age(sdata, sample)),
         doubts.check_types(types),
         *(doubts.check_contamination(sdata, sample) for sample in samples),
-        *map(doubts.check_fields, samples, fields),
+        *map(doubts.check_fields, samples, fields, strict=True),
         *(doubts.check_reassignment(sdata, sample) for sample in samples),
         *(doubts.Check("Warning", "doubt", text) for text in warnings),
     ]

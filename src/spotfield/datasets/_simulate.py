@@ -147,7 +147,7 @@ def simulate(
     ids = np.arange(1, len(tissue.cell_type) + 1)
     nuclei = ShapesModel.parse(gpd.GeoDataFrame(geometry=shapely.polygons(tissue.nuclei), index=ids))
     made = tissue.true_cell > 0
-    counts = sparse.csr_matrix(
+    counts = sparse.csr_array(
         (np.ones(made.sum(), np.int32), (tissue.true_cell[made] - 1, tissue.gene[made])), shape=(len(ids), n_genes)
     )
     obs = pd.DataFrame(

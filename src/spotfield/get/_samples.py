@@ -14,7 +14,9 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, domains_of, read_classes
+from spotfield._elements.maps.tissue_models import UNASSIGNED, map_under, model_of_map
 from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes
+from spotfield._elements.segmentation.typed_columns import counts_of
 from spotfield._elements.store.cell_tables import CELL_TABLES, cell_table
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.keys import resolve
@@ -35,7 +37,7 @@ class Samples:
     are_cells: bool
 
     @classmethod
-    def choose(cls, sdata: SpatialData, table_key: Keys, labels_key: Keys) -> "Samples":
+    def choose(cls, sdata: SpatialData, table_key: Keys, labels_key: Keys) -> Samples:
         """Those that were named; else the clean cells, if every sample has them; else the maps."""
         if table_key is not None and labels_key is not None:
             raise ValueError("Give either `table_key`, to count cells, or `labels_key`, to read the maps.")
@@ -97,7 +99,7 @@ def combinations(sample: str, columns: Sequence[str], names: Sequence[Sequence[s
     """The labels of every combination of some maps' classes, in C order. Background comes first and is missing."""
     sizes = [len(some) + 1 for some in names]
     codes = np.indices(sizes).reshape(len(sizes), math.prod(sizes)) - 1
-    labels = dict(zip(columns, map(pd.Categorical.from_codes, codes, names), strict=True))
+    labels = dict(zip(columns, map(pd.Categorical.from_codes, codes, names, strict=True), strict=True))
     return pd.DataFrame({"sample": pd.Categorical([sample] * math.prod(sizes)), **labels})
 
 
@@ -152,9 +154,7 @@ def _class_map(sdata: SpatialData, labels_key: str, column: str) -> ClassMap:
 
 def _map_under(sdata: SpatialData, table_key: str) -> str | None:
     """The map of types that was made from the same molecules as a table."""
-    points = _points(sdata, table_key)
-    maps = [one.key for one in results(sdata) if one.step == "tl.map_cell_types" and one.key in sdata.labels]
-    return min((key for key in maps if points and _points(sdata, key) == points), key=len, default=None)
+    return map_under(sdata, points) if (points := _points(sdata, table_key)) else None
 
 
 def _source_map(sdata: SpatialData, table_key: str, column: str) -> ClassMap | None:
@@ -174,12 +174,16 @@ def cell_labels(sdata: SpatialData, table_key: str, column: str) -> pd.Categoric
     """A column of a table of cells, as names. Types and domains that it lacks come from its sample's maps."""
     obs = sdata.tables[table_key].obs
     if column in obs:
-        return _as_names(obs[column].array)
+        names = _as_names(obs[column].array)
+        return names.remove_categories(names.categories.intersection([UNASSIGNED]))
     if (class_map := _source_map(sdata, table_key, column)) is None:
         raise ValueError(
             f"{table_key!r} has no column {column!r}. Run `tl.label_cells` on it, or choose from "
             f"{listed(list(obs.columns))}."
         )
+    if column == "cell_type" and (model := model_of_map(sdata, class_map)):
+        counts, genes, places = counts_of(sdata, table_key, _points(sdata, table_key), model.genes)
+        return pd.Categorical.from_codes(model.on(genes).type_cells(counts, places).types, model.names)
     return _commonest(sdata, table_key, class_map)
 
 

@@ -82,7 +82,7 @@ def _try_cast(column: pa.ChunkedArray, to: pa.DataType) -> pa.ChunkedArray | Non
     try:
         column[:100].cast(to)  # Arrow is slow to fail on a long column.
         return column.cast(to)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         return None
 
 

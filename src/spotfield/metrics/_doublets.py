@@ -52,7 +52,7 @@ def doublet_rate(
         )
     seed, n_vectors = as_seed(rng), result.table.n_obs
     rows = np.sort(np.random.default_rng(seed).choice(n_vectors, min(n_vectors, _MOST_VECTORS), replace=False))
-    counts = sparse.csr_matrix(result.table.X[rows] * result.params["count_scale"])
+    counts = sparse.csr_array(result.table.X[rows] * result.params["count_scale"])
     counts = counts[:, _variable_genes(counts)]
     counts = counts[counts.getnnz(axis=1) > 0]
     if counts.shape[0] < _FEWEST_VECTORS or counts.shape[1] < 3:
@@ -82,7 +82,7 @@ def doublet_rate(
     return float(observed.obs["predicted_doublet"].mean())
 
 
-def _variable_genes(counts: sparse.csr_matrix) -> np.ndarray:
+def _variable_genes(counts: sparse.csr_array) -> np.ndarray:
     """The genes with the highest variance over mean, of those in at least three vectors."""
     mean, square = (np.asarray(values.mean(axis=0)).ravel() for values in (counts, counts.power(2)))
     genes = np.flatnonzero((counts.getnnz(axis=0) >= 3) & (square > mean**2))

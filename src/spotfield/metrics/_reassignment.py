@@ -91,7 +91,7 @@ def reassignment_report(
         raise ValueError(
             f"{result.table_key!r} no longer has the cells and genes of its input. Run `tl.sparcle` again."
         )
-    counts, segmented = sparse.csr_matrix(table.X), sparse.csr_matrix(table.layers["segmented"])
+    counts, segmented = sparse.csr_array(table.X), sparse.csr_array(table.layers["segmented"])
     if not np.isclose(counts.sum() / tiles.gene_totals.sum(), result.model["share_by_iteration"][-1], atol=1e-4):
         raise ValueError(f"{result.table_key!r} no longer holds the counts of its points. Run `tl.sparcle` again.")
 

@@ -9,8 +9,8 @@ from anndata import AnnData
 from scipy import sparse, stats
 from spatialdata import SpatialData
 
+from spotfield._core.model.reference import likeliest_reference_types
 from spotfield._core.runtime.checks import check_positive, listed
-from spotfield._core.signatures.reference import likeliest_reference_types
 from spotfield._core.vectors.groups import centroids, correlations
 from spotfield._elements.maps.edits import as_names
 from spotfield._elements.references.matching import Reference, match_reference

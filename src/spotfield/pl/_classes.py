@@ -43,7 +43,7 @@ class Classes:
     dot_size: float  # µm
 
     @classmethod
-    def read(cls, class_map: ClassMap, view: View, z: float | None = None) -> "Classes":
+    def read(cls, class_map: ClassMap, view: View, z: float | None = None) -> Classes:
         grid, window = class_map.grid, view.window(class_map.grid)
         step, dot = math.ceil(max(window.shape) / MAX_SIDE), math.ceil(max(window.shape) / _DOTS_A_SIDE)
         dot = dot if dot * grid.pixel_size >= _SMALLEST_DOT else max(window.shape)

@@ -121,7 +121,7 @@ class _Pages:
     @classmethod
     def read(
         cls, sdata: SpatialData, maxima_key: str, labels_key: str | None, basis: str | None, zoom: Zoom, seed: int
-    ) -> "_Pages":
+    ) -> _Pages:
         result, rows = sample_of(sdata, maxima_key)
         clusters = Clusters.of(sdata, result)
         groups, coords = clusters.groups(), np.asarray(result.table.obsm["spatial"])

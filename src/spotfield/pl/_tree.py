@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from spatialdata import SpatialData
 
-from spotfield._core.signatures.branches import leaf_order
+from spotfield._core.model.branches import leaf_order
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield.pl import _canvas
 

@@ -67,7 +67,7 @@ def count_transcripts(
     keys, column = resolve_cells(sdata, slide, cells_key, cell_column)
     step, shapes_key = "pp.count_transcripts", f"{key_added}_cells"
     claim(sdata, [f"{key_added}_table"], step, slide.keys)
-    segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only)
+    segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only, keep_anuclear=False)
     totals = count_segmented(segments.tiles, segments.cells)
     segments.check_holds_molecules(totals.assigned[0])
     counts = totals.counts()

@@ -14,7 +14,7 @@ from spatialdata.models import ShapesModel
 from spotfield._core.field import kde
 from spotfield._core.field.maxima import find_pixels, neighbor_density, vectors_at
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
-from spotfield._core.runtime.draws import lottery
+from spotfield._core.runtime.draws import draws_at
 from spotfield._elements.maps.fields import Field, find_field
 from spotfield._elements.maps.masks import read_mask
 from spotfield._elements.store.freshness import sources_of
@@ -151,12 +151,12 @@ def add_maxima(
         samples.append((vectors, coords, genes))
     all_genes = pd.Index(list(dict.fromkeys(gene for _, _, genes in samples for gene in genes)))
     widened = [
-        sparse.csr_matrix((X.data, all_genes.get_indexer(genes)[X.indices], X.indptr), (X.shape[0], len(all_genes)))
+        sparse.csr_array((X.data, all_genes.get_indexer(genes)[X.indices], X.indptr), (X.shape[0], len(all_genes)))
         for X, _, genes in samples
     ]
     X = sparse.vstack(widened, format="csr")
     X.sort_indices()
-    obs = pd.DataFrame({"maximum": np.concatenate([one.index for one in circles.values()]), "total": X.sum(axis=1).A1})
+    obs = pd.DataFrame({"maximum": np.concatenate([one.index for one in circles.values()]), "total": X.sum(axis=1)})
     table = AnnData(
         X,
         obs=obs.set_axis(obs.index.astype(str)),
@@ -188,9 +188,9 @@ def _sample(sdata: SpatialData, field: Field, params: dict[str, Any], n_samples:
         found, n_above = find_pixels(tiles, grid, field.bandwidth, **options)
         return (found if inside is None else found[inside(grid.centres(found))]), n_above
 
-    def passing(candidates: np.ndarray, most: int) -> tuple[np.ndarray, sparse.csr_matrix, float]:
+    def passing(candidates: np.ndarray, most: int) -> tuple[np.ndarray, sparse.csr_array, float]:
         """Up to `most` candidates above the gene threshold, their vectors, and the share of candidates drawn."""
-        queue, n_seen = np.argsort(lottery(candidates, seed + 1), kind="stable"), 0
+        queue, n_seen = np.argsort(draws_at(candidates, seed + 1), kind="stable"), 0
         kept, parts = [queue[:0]], [vectors_at(tiles, grid, field.bandwidth, candidates[:0])]
         while n_seen < len(queue) and (room := most - sum(map(len, kept))) > 0:
             drawn = queue[n_seen : n_seen + most]

@@ -3,37 +3,37 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from spatialdata import SpatialData
 
+from spotfield._core.model.known_types import KnownType, from_lists, usual_types
+from spotfield._core.model.reference import least_fit, marker_fit
 from spotfield._core.runtime.checks import check_correlation, listed
-from spotfield._core.signatures.reference import least_fit, marker_fit
-from spotfield._core.vectors.markers import marker_levels
 from spotfield._core.vectors.normalization import Normalization
+from spotfield._elements.maps.cluster_states import CuratedStates
 from spotfield._elements.maps.clusters import BEFORE_ANNOTATION, Clusters, as_groups
 from spotfield._elements.maps.edits import as_mapping, as_names, new_name
-from spotfield._elements.references.matching import Reference, match_genes, match_reference
+from spotfield._elements.references.matching import Reference, References, match_genes, match_reference
 from spotfield._settings import logger
 from spotfield.tl._map import curating
 
 _WEAK_CORRELATION = 0.3
-_LEAST_SHOWN = 0.3  # of `marker_levels`; neighbours' molecules alone give a cluster up to about 0.2
 
 
 def annotate(
     sdata: SpatialData,
     *,
-    signatures: pd.DataFrame | AnnData | None = None,
+    signatures: References | None = None,
     groupby: str | None = None,
     markers: Mapping[str, str | Sequence[str]] | None = None,
     maxima_key: str = "maxima",
     min_correlation: float | None = None,
     merge: bool = True,
 ) -> None:
-    """Name each cluster after the reference type that it correlates with best, or the marker list that it shows most.
+    """Give the clusters their suggested names, or those of your own marker lists or reference.
 
-    A cluster that nothing fits keeps its name. Clusters are taken as curated so far. A second call in a row replaces
-    the names of the first.
+    With no options, each takes the ``suggested_name`` of the map's table. A cluster that nothing fits, or that two
+    unrelated names fit alike, keeps its name. The log gives the evidence and the runner-up.
+    Clusters are taken as curated so far. A second call in a row replaces the names of the first.
 
     Parameters
     ----------
@@ -41,7 +41,7 @@ def annotate(
         An object with clusters from :func:`~spotfield.tl.cluster`.
     signatures
         The reference: a DataFrame of mean or scaled expression, types by genes or the other way round, or an
-        AnnData of cells.
+        AnnData of cells. A list is several references, of which the genes that all have are used.
     groupby
         The column of an AnnData's ``obs`` that holds the types.
     markers
@@ -62,12 +62,13 @@ def annotate(
 
     Examples
     --------
+    >>> sf.tl.annotate(sdata)
     >>> sf.tl.annotate(sdata, signatures=scrnaseq, groupby="subclass")
     >>> sf.tl.annotate(sdata, markers={"T cell": ["CD3E", "TRAC"], "Endothelial": ["PECAM1", "VWF"]})
     >>> sf.get.reference_correlations(sdata).max(axis=1)
     """
     check_correlation(min_correlation=min_correlation)
-    if (signatures is None) == (markers is None) or (markers is not None and (groupby or min_correlation is not None)):
+    if markers is not None if signatures is not None else groupby or min_correlation is not None:
         raise ValueError("Give either `signatures`, with any `groupby` and `min_correlation`, or `markers`.")
     clusters = Clusters.find(sdata, maxima_key)
     history = clusters.history
@@ -75,9 +76,11 @@ def annotate(
     groups = as_groups(clusters.table.obs[BEFORE_ANNOTATION if again else "cell_type"])
     step: dict[str, Any] = {"step": "tl.annotate", "min_correlation": min_correlation, "merge": merge}
     stored = None
-    if signatures is None:
+    if signatures is None and markers is None:
+        names = _by_markers(clusters, groups, usual_types())
+    elif signatures is None:
         step["markers"] = {new_name(name): as_names(genes) for name, genes in as_mapping("markers", markers).items()}
-        names = _by_markers(clusters, groups, step["markers"])
+        names = _by_markers(clusters, groups, _on_slide(step["markers"], list(clusters.table.var_names)))
     else:
         reference = match_reference(signatures, groupby, list(clusters.table.var_names))
         step["reference"] = reference.fingerprint
@@ -115,17 +118,21 @@ def _by_reference(
     return correlations.where(fitting).dropna(how="all").idxmax(axis=1).astype(object), stored
 
 
-def _by_markers(clusters: Clusters, groups: pd.Categorical, markers: dict[str, list[str]]) -> pd.Series:
-    """The name of each group that shows a list."""
-    genes = list(clusters.table.var_names)
+def _on_slide(markers: dict[str, list[str]], genes: list[str]) -> list[KnownType]:
+    """The lists, with the slide's names for their genes."""
     positions = {name: match_genes(listing, genes) for name, listing in markers.items()}
     if lacking := [gene for name in markers for gene, at in zip(markers[name], positions[name], strict=True) if at < 0]:
         logger.warning(f"tl.annotate: the slide has no gene {listed(lacking)}")
-    positions = {name: found[found >= 0] for name, found in positions.items() if (found >= 0).any()}
-    if not positions:
+    lists = {name: [genes[at] for at in found if at >= 0] for name, found in positions.items() if (found >= 0).any()}
+    if not lists:
         raise ValueError(f"`markers` names no gene of the slide, whose genes are {listed(genes)}.")
-    means = clusters.signatures(groups, normalized=False)
-    shown = pd.DataFrame(
-        {name: marker_levels(means.to_numpy(), found) for name, found in positions.items()}, means.index
-    )
-    return shown[shown.max(axis=1) >= _LEAST_SHOWN].idxmax(axis=1).astype(object)
+    return from_lists(lists)
+
+
+def _by_markers(clusters: Clusters, groups: pd.Categorical, known: list[KnownType]) -> pd.Series:
+    """The name of each group that shows the markers of a known type."""
+    suggestions = CuratedStates.of(clusters, groups).typed.suggestions(list(clusters.table.var_names), known)
+    named = {group: one for group, one in zip(groups.categories, suggestions, strict=True) if one.name}
+    for group, one in named.items():
+        logger.info(f"tl.annotate: {group} is {one.name}: {one.evidence}")
+    return pd.Series({group: one.name for group, one in named.items()}, dtype=object)

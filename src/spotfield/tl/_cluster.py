@@ -4,13 +4,15 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy import sparse
 from spatialdata import SpatialData
 
+from spotfield._core.model.discovery import discover
+from spotfield._core.model.evidence import log_ratios, type_cells
+from spotfield._core.model.tissue import TissueModel
+from spotfield._core.model.tree import types_apart
+from spotfield._core.model.units import Units
 from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_count, check_positive
-from spotfield._core.signatures.discovery import States, discover
-from spotfield._core.signatures.tree import types_apart
-from spotfield._core.signatures.units import Units, sample_units
 from spotfield._core.vectors.clustering import cluster_vectors, medoid_outliers, merge_correlated
 from spotfield._elements.maps.cluster_states import choose_level, describe_types
 from spotfield._elements.maps.clusters import Clusters, as_groups, forget_clusters
@@ -19,6 +21,9 @@ from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import find
 from spotfield._settings import logger
+from spotfield.tl._units import CellOptions, sample_units
+
+_UNSURE = 0.2  # the probability of its type under which a maximum is an outlier
 
 Method = Literal["mixture", "louvain", "leiden", "dbscan", "hdbscan", "optics"]
 
@@ -69,7 +74,7 @@ def cluster(
         methods and of `subcluster`.
     min_correlation
         A vector that correlates less than this (0.6) with its cluster's medoid is an outlier. No cluster loses more
-        than half of its vectors that way. Under ``"mixture"`` a vector is one if its type is less likely than not.
+        than half of its vectors that way. Under ``"mixture"`` a vector is one if no type is likely.
     min_bits
         For ``"mixture"``, in place of `n_types`: take the finest level at which any two types are this many bits a
         molecule apart.
@@ -96,17 +101,30 @@ def cluster(
     if sum(option is not None for option in (n_types, min_bits, merge_above)) > 1:
         raise ValueError("`n_types`, `min_bits` and `merge_above` each set the number of types. Give only one.")
     check_correlation(merge_above=merge_above, min_correlation=min_correlation)
-    result, seed = find(sdata, maxima_key, "pp.local_maxima"), as_seed(rng)
+    add_clusters(sdata, maxima_key, method, params, n_types, as_seed(rng))
+
+
+def add_clusters(
+    sdata: SpatialData,
+    maxima_key: str,
+    method: str,
+    params: dict[str, Any],
+    n_types: int | None,
+    seed: int,
+    cells: CellOptions | None = None,
+) -> None:
+    """`cluster` with checked options."""
+    result = find(sdata, maxima_key, "pp.local_maxima")
     table = result.table
     if "normalize" not in result.stages or "normalized" not in table.layers:
         raise ValueError(f"{result.table_key!r} is not normalised. Run `pp.normalize` first.")
     normalized = np.asarray(table.layers["normalized"])
     model: dict[str, Any] = {}
     if method == "mixture":
-        states, labels, probabilities = _by_mixture(sdata, result, seed)
-        n_types = n_types or _level(states, normalized, labels, min_bits, merge_above)
-        types = states.types(min(n_types, len(states.sizes)))
-        outliers = (probabilities * (types == types[labels, None])).sum(axis=1) < 0.5
+        states, labels, counts = _by_mixture(sdata, result, seed, cells)
+        n_types = n_types or _level(states, normalized, labels, params["min_bits"], params["merge_above"])
+        types = states.types(min(n_types, states.is_cell.sum()))
+        outliers = type_cells(counts, states.ratios.mean(axis=0), types).probability < _UNSURE
         model["states"] = states._asdict()
     else:
         options = {name: value for name, value in params.items() if name != "min_correlation"}
@@ -115,7 +133,7 @@ def cluster(
             raise ValueError(f"{method!r} found only noise. Raise `eps`, lower `min_samples`, or use another `method`.")
         outliers = medoid_outliers(normalized, labels, params["min_correlation"])
         params |= used
-    n_states = int(labels.max()) + 1
+    n_states = int(states.is_cell.sum() if method == "mixture" else labels.max() + 1)
     if n_types and n_types > n_states:
         logger.warning(f"tl.cluster: the molecules support only {n_states} states, and so no {n_types} types")
     model["n_types"] = params["n_types"] = min(n_types or n_states, n_states)
@@ -149,28 +167,25 @@ def _options(method: str, given: dict[str, Any]) -> dict[str, Any]:
     return options | given
 
 
-def _by_mixture(sdata: SpatialData, result: Record, seed: int) -> tuple[States, np.ndarray, np.ndarray]:
-    """The states, each maximum's, and its probability of each."""
-    table, fields, genes = result.table, fields_of(result), list(result.table.var_names)
-    units = sample_units([field.open(sdata)[1] for field in fields], genes, fields[0].bandwidth)
+def _by_mixture(
+    sdata: SpatialData, result: Record, seed: int, cells: CellOptions | None
+) -> tuple[TissueModel, np.ndarray, sparse.csr_array]:
+    """The model, each maximum's state, and the maxima's counts."""
+    table, genes = result.table, list(result.table.var_names)
+    units = sample_units(sdata, fields_of(result), genes, cells)
     samples = pd.Index(result.elements).get_indexer(table.obs["region"].astype(str))
-    units = _where_sampled(units, table.obsm["spatial"], samples, result.params)
-    states, counts = discover(units, seed)[0], Clusters(sdata, result).counts
-    if len(states.sizes) > table.n_obs:
-        raise ValueError(
-            f"{table.n_obs} maxima cannot show {len(states.sizes)} states. Sample more with `pp.local_maxima`."
-        )
-    evidence = np.zeros((table.n_obs, len(states.sizes)), np.float32)
-    for sample in range(len(fields)):
-        evidence[samples == sample] = (
-            counts[samples == sample] @ states.signatures(sample, genes).table()[:, : evidence.shape[1]]
-        )
-    probabilities = softmax(evidence, axis=1)
-    labels = probabilities.argmax(axis=1)
+    model = discover(_where_sampled(units, table.obsm["spatial"], samples, result.params), genes, seed)
+    counts, states = Clusters(sdata, result).counts, np.arange(len(model.sizes))
+    if len(states) > table.n_obs:
+        raise ValueError(f"{table.n_obs} maxima cannot show {len(states)} states. Sample more with `pp.local_maxima`.")
+    labels = np.zeros(table.n_obs, int)
+    for sample, ratios in enumerate(model.ratios):
+        labels[samples == sample] = type_cells(counts[samples == sample], ratios, states).states.clip(0)
     # Curation reaches a state through its maxima, so each must have one.
-    for state in np.setdiff1d(np.arange(len(states.sizes)), labels):
-        labels[np.where(np.bincount(labels)[labels] > 1, probabilities[:, state], -1).argmax()] = state
-    return states, labels, probabilities
+    for state in np.setdiff1d(states, labels):
+        evidence = counts @ log_ratios(model.ratios[0, [state]])[:, 0]
+        labels[np.where(np.bincount(labels)[labels] > 1, evidence, -np.inf).argmax()] = state
+    return model, labels, counts
 
 
 def _where_sampled(units: Units, maxima: np.ndarray, samples: np.ndarray, params: dict[str, Any]) -> Units:
@@ -181,11 +196,11 @@ def _where_sampled(units: Units, maxima: np.ndarray, samples: np.ndarray, params
 
 
 def _level(
-    states: States, normalized: np.ndarray, labels: np.ndarray, min_bits: float | None, merge_above: float | None
+    states: TissueModel, normalized: np.ndarray, labels: np.ndarray, min_bits: float | None, merge_above: float | None
 ) -> int:
     """The number of types that the options, or else the data, choose."""
     if min_bits is not None:
         return types_apart(states.tree, states.profiles, states.sizes, min_bits)
     if merge_above is not None:
-        return len(np.unique(merge_correlated(normalized, states.types()[labels], merge_above)))
+        return len(np.unique(merge_correlated(normalized, states.types()[labels].clip(0), merge_above)))
     return states.n_types

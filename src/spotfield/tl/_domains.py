@@ -22,7 +22,7 @@ from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import lookup, results
 from spotfield._elements.store.results import find
 from spotfield._settings import logger
-from spotfield.tl._label import refresh_domains
+from spotfield.tl._label import refresh_columns
 
 _STEP = "tl.domains"
 _MAX_DOMAINS = 200
@@ -126,7 +126,7 @@ def domains(
             record.inputs = provenance(*maps)
             record.model = {"found_pixels": counts, "found_in": fingerprint_of(keys, pixels)}
             store_domains(sdata, key, record, labels, class_map, names=names, types=types, pixels=counts)
-            refresh_domains(sdata, key)
+            refresh_columns(sdata, key)
 
 
 def curate_domains(
@@ -188,7 +188,7 @@ def curate_domains(
             record.model["curated_names"] = np.array([name or "" for name in edited])
             labels, pixels = renumber(found_labels, numbers), members @ record.model["found_pixels"]
             store_domains(sdata, record.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
-            refresh_domains(sdata, record.key)
+            refresh_columns(sdata, record.key)
 
 
 def _check_same_slide(sdata: SpatialData, key: str, labels_key: str) -> None:

@@ -139,7 +139,7 @@ def filter_map(
     record.model = {"spacing": sizes}
     table = class_map.table
     rows = [list(class_map.names.values()).index(name) for name in names]
-    values = sparse.csr_matrix((table.n_obs, table.n_vars)) if table.X is None else table.X
+    values = sparse.csr_array((table.n_obs, table.n_vars)) if table.X is None else table.X
     obs = {"n_pixels": count_labels(classes, len(names))[1:]}
     obs |= {name: table.obs[name].to_numpy()[rows] for name in ("markers", "in_reference") if name in table.obs}
     colors = [class_map.colors[name] for name in names]

@@ -8,8 +8,9 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import count_segmented
 from spotfield._core.cells.missed import find_missed
-from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.cells.slide_model import slide_model
 from spotfield._core.runtime.checks import as_seed, check_positive
+from spotfield._elements.maps.tissue_models import stored_model
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation import given_types
 from spotfield._elements.segmentation.choice import resolve_cells
@@ -59,7 +60,8 @@ def find_cells(
     nuclear_only
         Take only the nuclear rows as segmented, as in :func:`sparcle`.
     labels_key
-        Take the known cells' types from this map, such as ``"cell_types"``, rather than from clustering.
+        Take the known cells' types from this map, such as ``"cell_types"``. By default from the map of these
+        points, if any.
     radius
         Radius in µm of the usual cell, to start from. By default it follows the known cells, and is 6 without any.
     min_probability
@@ -106,8 +108,10 @@ def find_cells(
 
     segments = Segments(sdata, slide, keys, column, nuclear_only=nuclear_only, exact=True)
     n_known, tiles = len(segments.names), segments.tiles
-    types = given_types.from_map(sdata, labels_key, segments) if labels_key and n_known else None
-    model = fit_slide(tiles, segments.cells, types and types.codes, None, seed)
+    has_no_model = labels_key and n_known and not stored_model(sdata, slide.keys, labels_key)
+    types = given_types.from_map(sdata, labels_key, segments) if labels_key and has_no_model else None
+    typed = given_types.model_for(sdata, segments, labels_key, types, seed).on(tiles.genes)
+    model = slide_model(tiles, segments.cells, typed, types and types.codes, None)
     outlines, probability = find_missed(tiles, segments.cells, model, radius=radius, min_probability=min_probability)
     segments.add_found(outlines)
     totals = count_segmented(tiles, segments.cells)

@@ -11,24 +11,33 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Grid
 from spotfield._core.geometry.patches import Patches
+from spotfield._core.model.discovery import discover
+from spotfield._core.model.units import Part, units_of_cells
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, derived_record, domains_of, lazy_classes
+from spotfield._elements.maps.tissue_models import (
+    UNASSIGNED,
+    UNASSIGNED_COLOR,
+    NamedModel,
+    map_under,
+    model_of_map,
+    stored_model,
+)
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.extended import extended, with_columns
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes, linked_table
+from spotfield._elements.segmentation.typed_columns import SCORE, STATE, add_types, counts_of, raw_counts
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.fingerprints import placement_of
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.freshness import staleness
-from spotfield._elements.store.lookup import column_records, note_columns
+from spotfield._elements.store.lookup import column_records, lookup, note_columns
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import store
 from spotfield._settings import logger
-
-_SCORE = "cell_type_score"
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class _Layer:
     score: Patches | None
 
     @classmethod
-    def of(cls, class_map: ClassMap) -> "_Layer":
+    def of(cls, class_map: ClassMap) -> _Layer:
         names = class_names(class_map)
         score = None if class_map.score is None else Patches(class_map.score.data)
         return cls(names, class_map.grid, Patches(lazy_classes(class_map, names)), score)
@@ -94,7 +103,7 @@ def label_transcripts(
         raise ValueError("The result would replace its own input. Choose another name with `key_added`.")
     first = slide.points[slide.keys[0]]
     to_maps = {column: one.frame.to_microns(first, slide.keys[0], one.grid.ndim) for column, one in maps.items()}
-    added = {"cell_type": "category", _SCORE: np.float32} | dict.fromkeys(maps, "category")
+    added = {"cell_type": "category", SCORE: np.float32} | dict.fromkeys(maps, "category")
     kept = {f"{name}_input": name for name in added if name in first.columns}
     if taken := [name for name in kept if name in first.columns]:
         raise ValueError(f"The points have the columns {listed([*taken, *kept.values()])}. Rename or drop some first.")
@@ -110,20 +119,23 @@ def label_cells(
     sdata: SpatialData,
     *,
     table_key: str,
-    labels_key: str = "cell_types",
+    labels_key: str | None = None,
     domains_key: str | None = None,
     key_added: str | None = None,
 ) -> None:
-    """Give every cell of a table the commonest cell type and domain among its pixels.
+    """Give every cell of a table its type, from its own molecules, and its domain.
+
+    The types are those of the map's tissue model. With no map, the model is fitted to the cells. A map that has no
+    model, such as your own or the paper's, gives each cell the commonest type among its pixels.
 
     Parameters
     ----------
     sdata
-        An object with a cell-type map.
+        The object.
     table_key
-        A table that annotates shapes or labels, in any coordinate system that they share with the map.
+        A table that annotates shapes or labels. If it has no raw counts, the molecules in those are counted.
     labels_key
-        The cell-type map.
+        The cell-type map. By default ``"cell_types"``, or else the map of the table's points.
     domains_key
         The map of domains. By default, the one found on that map, if there is any.
     key_added
@@ -131,21 +143,26 @@ def label_cells(
 
     Returns
     -------
-    Adds to the table's ``obs`` the columns ``cell_type``, ``cell_type_score`` (the mean score of the cell's pixels of
-    that type) and, if there are domains, ``domain``, with the maps' colours in ``uns``. They are missing for a cell
-    that lies wholly on background.
+    Adds to the table's ``obs`` the columns ``cell_type``, ``cell_state``, ``cell_type_score`` (the probability of that
+    type) and, if there are domains, ``domain``, with the maps' colours in ``uns``. A cell with no evidence is
+    ``"unassigned"``. The columns follow later curation.
 
     Examples
     --------
     >>> sf.tl.label_cells(sdata, table_key="sparcle_table")
     >>> sf.tl.label_cells(sdata, table_key="table", key_added="ssam")
     """
-    maps, table = _maps(sdata, labels_key, domains_key), linked_table(sdata, table_key)
+    table, record = linked_table(sdata, table_key), lookup(sdata, table_key)
+    if labels_key is None:
+        labels_key = "cell_types" if "cell_types" in sdata else map_under(sdata, record.points if record else [])
+    maps = _maps(sdata, labels_key, domains_key) if labels_key else {}
+    if domains_key and not maps:
+        maps = {"domain": read_class_map(sdata, domains_key, "domain")}
     prefix = f"{key_added}_" if key_added else ""
     if not all(letter.isalnum() or letter in "_-." for letter in prefix):
         raise ValueError(f"{key_added!r} cannot begin a column's name. Use letters, digits, '_', '-' and '.'.")
     ours = column_records(table)
-    wanted = {(prefix + name).lower() for name in (*maps, _SCORE)}
+    wanted = {(prefix + name).lower() for name in (*maps, "cell_type", SCORE, STATE)}
     if theirs := [name for name in table.obs if name.lower() in wanted and name not in ours]:
         raise ValueError(
             f"{table_key!r} already has {listed(theirs)}, which `tl.label_cells` did not add. "
@@ -153,39 +170,72 @@ def label_cells(
         )
 
     with transaction(sdata):
-        columns = _add_columns(sdata, table_key, maps, prefix)
+        also = ["cluster"] if "cluster" in ours and not prefix else []
+        if _add_types(sdata, table_key, maps.get("cell_type"), [prefix + "cell_type", *also]):
+            maps.pop("cell_type", None)
+        _add_columns(sdata, table_key, maps, prefix)
         if "domain" not in maps and prefix + "domain" in ours:
             table.obs = table.obs.drop(columns=prefix + "domain", errors="ignore")
             note_columns(table, {prefix + "domain": None})
-    n_typed = table.obs[prefix + "cell_type"].notna().sum()
-    logger.info(f"tl.label_cells: added {listed(columns)} to {table_key!r}; {n_typed:,} cells have a type")
+    n_typed = (table.obs[prefix + "cell_type"] != UNASSIGNED).sum()
+    logger.info(f"tl.label_cells: {n_typed:,} of the {table.n_obs:,} cells in {table_key!r} have a type")
 
 
-def refresh_domains(sdata: SpatialData, domains_key: str) -> None:
-    """Cells that have their domains from this map take them anew."""
+def refresh_columns(sdata: SpatialData, key: str) -> None:
+    """Cells that have their types or domains from this map take them anew."""
     for table_key, table in sdata.tables.items():
-        for column, record in column_records(table).items():
-            if record.params.get("domains_key") == domains_key and column in table.obs and staleness(sdata, record):
-                # Cells that are gone or out of date themselves keep a column that every reader refuses.
-                with suppress(ValueError):
-                    maps = {"domain": read_class_map(sdata, domains_key, "domain")}
-                    _add_columns(sdata, table_key, maps, column.removesuffix("domain"))
+        records = column_records(table)
+        columns = [name for name in table.obs if name in records and not name.endswith((SCORE, STATE))]
+        columns = [
+            name for name in columns if key in records[name].inputs and staleness(sdata, records[name], read=False)
+        ]
+        # Cells that are gone or out of date themselves keep columns that every reader refuses.
+        with suppress(ValueError):
+            for name in columns:
+                kind = "domain" if name.endswith("domain") else "cell_type"
+                class_map = read_class_map(sdata, key, kind)
+                if kind == "domain" or not _add_types(sdata, table_key, class_map, [name]):
+                    _add_columns(sdata, table_key, {kind: class_map}, name.removesuffix(kind), name)
 
 
-def _add_columns(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], prefix: str) -> list[str]:
-    table, records = sdata.tables[table_key], {}
+def _add_types(sdata: SpatialData, table_key: str, class_map: ClassMap | None, columns: list[str]) -> bool:
+    """Type the cells by their molecules. False if the map has no model, or if the molecules are gone."""
+    record = lookup(sdata, table_key)
+    model = model_of_map(sdata, class_map) if class_map else stored_model(sdata, [], table_key=table_key)
+    source = class_map.result if class_map else record
+    points = source.points if source else []
+    if class_map and (
+        model is None or (raw_counts(sdata.tables[table_key]) is None and not set(points) <= set(sdata.points))
+    ):
+        return False
+    counts, genes, places = counts_of(sdata, table_key, points, model.genes if model else None)
+    model = model or NamedModel.fitted(discover(units_of_cells([Part(counts, places)]), genes, 0), genes)
+    add_types(sdata, sdata.tables[table_key], table_key, model, model.on(genes).type_cells(counts, places), columns)
+    return True
+
+
+def _add_columns(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], prefix: str, name: str = "") -> None:
+    """The commonest class among each cell's pixels. A `name` replaces the column's usual one."""
+    table = sdata.tables[table_key]
+    records: dict[str, Record | None] = {}
     layers = {column: _Layer.of(one) for column, one in maps.items()}
-    for column, under in _under_cells(sdata, table_key, maps, layers).items():
-        best, scores = commonest_classes(*under)
+    for kind, under in _under_cells(sdata, table_key, maps, layers).items():
+        (best, scores), column = commonest_classes(*under), name or prefix + kind
+        named = layers[kind].named(best)
+        if kind == "cell_type" and UNASSIGNED not in named.categories:
+            named = named.add_categories(UNASSIGNED).fillna(UNASSIGNED)
         # Plots and squidpy cannot handle a category with no cell.
-        table.obs[prefix + column] = named = layers[column].named(best).remove_unused_categories()
-        table.uns[f"{prefix}{column}_colors"] = np.array([maps[column].colors[name] for name in named.categories], str)
-        records[prefix + column] = record = _record(sdata, "tl.label_cells", {column: maps[column]})
+        table.obs[column] = named = named.remove_unused_categories()
+        table.uns[f"{column}_colors"] = np.array(
+            [maps[kind].colors.get(one, UNASSIGNED_COLOR) for one in named.categories], str
+        )
+        records[column] = record = _record(sdata, "tl.label_cells", {kind: maps[kind]})
         record.key, record.points = table_key, []
-        if column == "cell_type":
-            table.obs[prefix + _SCORE], records[prefix + _SCORE] = scores.astype(np.float32), record
+        if column == prefix + "cell_type":
+            table.obs[prefix + SCORE], records[prefix + SCORE] = scores.astype(np.float32), record
+            if prefix + STATE in column_records(table):
+                table.obs, records[prefix + STATE] = table.obs.drop(columns=prefix + STATE, errors="ignore"), None
     note_columns(table, records)
-    return list(records)
 
 
 def _under_cells(sdata: SpatialData, table_key: str, maps: dict[str, ClassMap], layers: dict[str, _Layer]) -> dict:
@@ -221,7 +271,7 @@ def _label_batch(
         classes[inside] = layer.classes.take(pixels)
         columns[column] = layer.named(classes)
         if column == "cell_type":
-            columns[_SCORE] = np.full(len(coords), np.nan, np.float32)
+            columns[SCORE] = np.full(len(coords), np.nan, np.float32)
             if layer.score is not None:
-                columns[_SCORE][classes > 0] = layer.score.take(pixels[classes[inside] > 0])
+                columns[SCORE][classes > 0] = layer.score.take(pixels[classes[inside] > 0])
     return with_columns(batch, columns)

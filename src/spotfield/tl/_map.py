@@ -7,19 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Raster
+from spotfield._core.model.guided import SAMPLE_SHARE, as_given, guide
+from spotfield._core.model.reference import LEAST_FIT
+from spotfield._core.model.tissue import Typed
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.checks import as_seed, check_choice, listed
-from spotfield._core.signatures.discovery import States, type_profiles
-from spotfield._core.signatures.guided import SAMPLE_SHARE, as_given, guide
-from spotfield._core.signatures.reference import LEAST_FIT
-from spotfield._core.signatures.units import sample_units
 from spotfield._core.type_map.correlation import correlation_map
-from spotfield._core.type_map.likelihood import Naming, likelihood_map
+from spotfield._core.type_map.likelihood import Signatures, likelihood_map
 from spotfield._core.vectors.markers import marker_texts
 from spotfield._core.vectors.normalization import Normalization
 from spotfield._elements.maps.class_maps import label_dtype
@@ -27,9 +25,9 @@ from spotfield._elements.maps.cluster_states import CuratedStates
 from spotfield._elements.maps.clusters import Clusters
 from spotfield._elements.maps.fields import Field, fields_of, find_field
 from spotfield._elements.maps.names import rename_map
-from spotfield._elements.maps.type_maps import Legend, StateLegend, output_names, store_type_map
+from spotfield._elements.maps.type_maps import Legend, output_names, store_type_map
 from spotfield._elements.points.slide import holding_tiles
-from spotfield._elements.references.matching import Reference, match_reference
+from spotfield._elements.references.matching import Reference, References, match_reference
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import lookup, results
@@ -38,6 +36,8 @@ from spotfield._elements.store.results import find
 from spotfield._settings import logger
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
+from spotfield.tl._label import refresh_columns
+from spotfield.tl._units import CellOptions, sample_units
 
 _STEP = "tl.map_cell_types"
 _MOST_TYPES = 2_000
@@ -46,7 +46,7 @@ _MOST_TYPES = 2_000
 def map_cell_types(
     sdata: SpatialData,
     *,
-    signatures: pd.DataFrame | AnnData | None = None,
+    signatures: References | None = None,
     groupby: str | None = None,
     method: Literal["likelihood", "correlation"] | None = None,
     sharpen: bool | None = None,
@@ -63,7 +63,8 @@ def map_cell_types(
     sdata
         An object on which :func:`~spotfield.pp.density` has run and, for a de novo map, :func:`~spotfield.tl.cluster`.
     signatures
-        Mean or scaled profiles as a DataFrame of types by genes, either way round, or cells as an AnnData.
+        Mean or scaled profiles as a DataFrame of types by genes, either way round, or cells as an AnnData. A
+        list is several references, of which the genes that all have are used.
     groupby
         The ``obs`` column of `signatures` that holds the types.
     method
@@ -125,7 +126,7 @@ def map_cell_types(
 
 
 def checked_reference(
-    signatures: pd.DataFrame | AnnData | None,
+    signatures: References | None,
     groupby: str | None,
     slides: list[Tiles],
     method: str | None,
@@ -154,8 +155,8 @@ class _Signatures:
     inputs: dict[str, str] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
     # For a likelihood map:
-    states: States | None = None
-    naming: Naming = field(default_factory=lambda: Naming(np.empty(0, int)))
+    states: Typed | None = None
+    fits: np.ndarray | float = 1.0  # by state: how well the reference's type fits it
     samples: list[str] = field(default_factory=list)  # the keys of the densities that the states were fitted on
 
 
@@ -170,6 +171,7 @@ def add_maps(
     fit_reference: bool | None,
     maxima_key: str,
     rng: int | np.random.Generator,
+    cells: CellOptions | None = None,
 ) -> None:
     """Add a map of each field, under its key in `fields`, with one set of signatures."""
     for key, one in fields.items():
@@ -194,15 +196,18 @@ def add_maps(
         elif reference is None:
             found = _curated_signatures(Clusters.find(sdata, maxima_key))
         else:
-            found = _guided_signatures(reference, list(fields.values()), slides, genes, fit_reference, seed)
+            found = _guided_signatures(sdata, reference, list(fields.values()), genes, fit_reference, seed, cells)
         for (key, one), (slide, tiles) in zip(fields.items(), opened, strict=True):
             inputs = {one.key: one.record.fingerprint, **found.inputs}
             described = {**params, "guided": reference is not None, "bandwidth": one.bandwidth}
             record = Record(_STEP, described, one.points, inputs, densities=[one.record], model=dict(found.model))
             record.contents = {} if reference is None else {"signatures": reference.fingerprint}
-            labels, scores = _classify(tiles, one, found, sharpen, record.model)
-            states = found.states and StateLegend(found.naming.types, found.states.profiles, found.states.tree)
+            states = found.states and found.states.of_sample(
+                found.samples.index(one.key) if one.key in found.samples else 0
+            )
+            labels, scores = _classify(tiles, one, found, states, sharpen)
             store_type_map(sdata, key, record, Raster(one.grid, labels), scores, slide.frame, found.legend, states)
+            refresh_columns(sdata, key)
 
 
 def _valid_method(method: str | None, reference: Reference | None, sharpen: bool | None) -> str:
@@ -256,20 +261,32 @@ def _curated_signatures(clusters: Clusters) -> _Signatures:
     curated, maxima = CuratedStates.of(clusters), clusters.result
     legend = Legend(curated.names, list(clusters.table.var_names), curated.profiles, clusters.colors())
     samples = [density.key for density in maxima.densities]
-    return _Signatures(legend, {maxima.key: maxima.latest}, {}, curated.states, Naming(curated.types), samples)
+    return _Signatures(legend, {maxima.key: maxima.latest}, {}, curated.typed, 1.0, samples)
 
 
 def _guided_signatures(
-    reference: Reference, fields: list[Field], slides: list[Tiles], genes: list[str], fit: bool, seed: int
+    sdata: SpatialData,
+    reference: Reference,
+    fields: list[Field],
+    genes: list[str],
+    fit: bool,
+    seed: int,
+    cells: CellOptions | None,
 ) -> _Signatures:
     if fit:
-        units = sample_units(slides, genes, fields[0].bandwidth, SAMPLE_SHARE)
-        guided = guide(units, reference.profiles, reference.positions, seed)
+        guided = guide(
+            sample_units(sdata, fields, genes, cells, SAMPLE_SHARE),
+            genes,
+            reference.profiles,
+            reference.positions,
+            seed,
+        )
     else:
+        slides = [one.open(sdata)[1] for one in fields]
         totals = [np.append(tiles.gene_totals, 0)[positions_in(tiles.genes, genes)] for tiles in slides]
         guided = as_given(reference.profiles, reference.positions, np.array(totals))
-    states, n_known = guided.states, len(reference.names)
-    profiles = type_profiles(states, guided.types, len(guided.fit))
+    states, n_known = guided.model, len(reference.names)
+    profiles = states.by_type(states.profiles, guided.types, len(guided.fit))
     unknown = pd.Series([f"unknown ({markers})" for markers in marker_texts(profiles, genes)[n_known:]], dtype=object)
     unknown += unknown.groupby(unknown).cumcount().map(lambda repeats: f" {repeats + 1}" if repeats else "")
     if len(unknown):
@@ -278,27 +295,22 @@ def _guided_signatures(
     if poor := [name for name, fit in zip(reference.names, guided.fit, strict=False) if fit < LEAST_FIT]:
         logger.info(f"{_STEP}: {listed(poor)} fit their cells poorly, and so have low scores")
     obs = {"in_reference": in_reference, "fit": guided.fit}
-    naming = Naming(guided.types, np.where(in_reference, np.nan_to_num(guided.fit, nan=1), 1)[guided.types])
+    fits = np.where(in_reference, np.nan_to_num(guided.fit, nan=1), 1)[guided.types]
     legend, model = (
         Legend([*reference.names, *unknown], genes, profiles, obs=obs),
         {"efficiencies": guided.efficiencies},
     )
-    return _Signatures(legend, {}, model, states, naming, [one.key for one in fields])
+    return _Signatures(legend, {}, model, Typed.of(states, guided.types), fits, [one.key for one in fields])
 
 
 def _classify(
-    tiles: Tiles, field: Field, found: _Signatures, sharpen: bool, model: dict[str, Any]
+    tiles: Tiles, field: Field, found: _Signatures, states: Typed | None, sharpen: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """States or, by correlation, types; and their scores. What it used of the states goes into `model`."""
-    place, legend = (tiles, field.grid, field.bandwidth), found.legend
-    if found.states is not None:
-        signatures = found.states.signatures(
-            found.samples.index(field.key) if field.key in found.samples else 0, legend.genes
-        )
-        model |= {"ratios": signatures.ratios, "weights": signatures.weights}
-        return likelihood_map(
-            *place, signatures, found.naming, sharpen=sharpen, dtype=label_dtype(len(signatures.ratios))
-        )
+    """States or, by correlation, types; and their scores."""
+    place, legend, model = (tiles, field.grid, field.bandwidth), found.legend, found.model
+    if states is not None:
+        signatures = Signatures(legend.genes, states.model.ratios[0], states.types, found.fits, states.model.drift)
+        return likelihood_map(*place, signatures, sharpen=sharpen, dtype=label_dtype(len(states.types)))
     return correlation_map(
         *place,
         Normalization.from_dict(model["normalization"]),

@@ -6,13 +6,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.cells import reassign, sparcle_paper
 from spotfield._core.cells.blocks import SEGMENTED, count_segmented
-from spotfield._core.cells.profiles import cluster_cells
-from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.cells.slide_model import slide_model
 from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
 from spotfield._core.runtime.cores import on_cores
@@ -20,13 +18,15 @@ from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import unspool
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import colors_for
+from spotfield._elements.maps.tissue_models import UNASSIGNED, stored_model
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.extended import extended, with_columns
 from spotfield._elements.points.slide import Slide
-from spotfield._elements.references.matching import match_reference
+from spotfield._elements.references.matching import References, match_reference
 from spotfield._elements.segmentation import given_types
 from spotfield._elements.segmentation.choice import resolve_cells
 from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table
+from spotfield._elements.segmentation.typed_columns import add_types
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.results import annotating, store
 from spotfield._settings import logger
@@ -34,7 +34,6 @@ from spotfield._settings import logger
 _STATUS = pd.CategoricalDtype(["segmented", "reassigned", "unassigned", "excluded"])
 _TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 _ADDED = {"sparcle_cell": _TEXT, "sparcle_probability": np.float32, "sparcle_status": _STATUS}
-_NO_TYPE = "unassigned"
 
 
 def sparcle(
@@ -46,7 +45,7 @@ def sparcle(
     nuclear_only: bool = False,
     extra_cells_key: str | Sequence[str] | None = None,
     flavor: Literal["refined", "paper"] = "refined",
-    signatures: pd.DataFrame | AnnData | None = None,
+    signatures: References | None = None,
     table_key: str | None = None,
     groupby: str | None = None,
     labels_key: str | None = None,
@@ -80,14 +79,15 @@ def sparcle(
         Instead of `cells_key`, a column of the points with each transcript's cell id.
     nuclear_only
         Keep only the rows that ``overlaps_nucleus``, ``CellComp`` or ``nucleus_id`` marks as nuclear, and decide the
-        rest afresh. Use it where a vendor's expanded cells leave nothing dangling.
+        rest afresh. A cell with no such row keeps all its own. Use it where a vendor's expanded cells leave nothing
+        dangling.
     extra_cells_key
         More cells, usually ``"found_cells"`` from :func:`find_cells`. They compete for dangling transcripts.
     flavor
         ``"paper"`` is Sparcle as published (Prabhakaran 2022), which is less accurate.
     signatures
         Take cell types from a reference: mean profiles, or cells with `groupby`. With none of `signatures`,
-        `table_key` and `labels_key`, types come from clustering the cells.
+        `table_key` and `labels_key`, they are those of the map of these points or, with no map, are found here.
     table_key
         Take cell types from the column `groupby` of this table.
     groupby
@@ -127,8 +127,7 @@ def sparcle(
     ``tables["sparcle_table"]``
         A row for each of them, with the cell ids as ``obs_names``: sparse counts in ``X``, the counts before in
         ``layers["segmented"]``, ``obs["cluster"]``, ``obs["found"]``, and the middle in µm in ``obsm["spatial"]``.
-        Clusters that were found here are named ``c0``, ``c1``, …, unlike a map's types; with `labels_key` they are the
-        map's types.
+        The clusters are the map's types. Those that were found here are named ``c0``, ``c1``, ….
         ``uns["spotfield"]["model"]["share_by_iteration"]`` is the share of the molecules with a cell, at the start
         and at the end. The paper flavor has one after each iteration.
     ``points["sparcle_transcripts"]``
@@ -158,7 +157,7 @@ def sparcle(
     types = None
     if table_key is not None and groupby is not None:
         types = given_types.from_table(sdata.tables[table_key], groupby, segments)
-    elif labels_key is not None:
+    elif labels_key is not None and (flavor == "paper" or not stored_model(sdata, slide.keys, labels_key)):
         types = given_types.from_map(sdata, labels_key, segments)
     if reference is not None or flavor == "paper":
         totals = count_segmented(tiles, cells)
@@ -169,7 +168,8 @@ def sparcle(
     if flavor == "paper":
         totals = reassign.published(tiles, cells, codes, counts, segments.centres(counts, totals.heights), **options)
     else:
-        model = fit_slide(tiles, cells, codes, options["reach"], options["seed"])
+        named = given_types.model_for(sdata, segments, labels_key, types, options["seed"])
+        model = slide_model(tiles, cells, named.on(tiles.genes), codes, options["reach"])
         totals = reassign.refined(tiles, cells, model, min_probability=options["min_probability"])
         options["reach"] = float(model.reach)
     segments.check_holds_molecules(totals.assigned[0])
@@ -190,15 +190,17 @@ def sparcle(
     release_freed()
     if reference is not None:
         types = given_types.from_reference(reference, counts)
-    elif types is None:
-        if flavor == "paper":
-            codes = sparcle_paper.fit_clusters(counts, clustering=options["clustering"], rng=options["seed"]).clusters
-        else:
-            codes = cluster_cells(model.profiles, counts, table.obsm["spatial"])
+    elif types is None and flavor == "paper":
+        codes = sparcle_paper.fit_clusters(counts, clustering=options["clustering"], rng=options["seed"]).clusters
         # Not plain numbers, which would be taken for the types of a map.
         types = given_types.GivenTypes(codes, [f"c{number}" for number in range(codes.max() + 1)])
-    table.obs["cluster"], table.obs["found"] = _clusters(types), cells.found
-    table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
+    if types is None:
+        typing = model.typed.type_cells(counts, table.obsm["spatial"])
+        add_types(sdata, table, f"{key_added}_table", named, typing, ["cluster"])
+    else:
+        table.obs["cluster"] = _clusters(types)
+        table.uns["cluster_colors"] = np.array(colors_for(sdata, list(table.obs["cluster"].cat.categories)))
+    table.obs["found"] = cells.found
 
     shares = assigned / tiles.gene_totals.sum()
     params: dict[str, Any] = {
@@ -212,7 +214,10 @@ def sparcle(
     params["max_distance"], params["rng"] = params.pop("reach"), params.pop("seed")
     record = segments.record(step, params)
     record.model["share_by_iteration"] = shares
-    types.enter(record)
+    if types is None:
+        record.model |= named.stored()
+    else:
+        types.enter(record)
     if reference is not None:
         record.contents["signatures"] = reference.fingerprint
     elements = {
@@ -247,7 +252,7 @@ def _options(flavor: str, min_probability: float | None, max_distance: float | N
 
 def _clusters(types: given_types.GivenTypes) -> pd.Categorical:
     """Cells with no type get a category too, since squidpy refuses missing labels."""
-    names = np.array([*types.names, _NO_TYPE], object)
+    names = np.array([*types.names, UNASSIGNED], object)
     return pd.Categorical(names[types.codes], categories=pd.unique(names)).remove_unused_categories()
 
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
-from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._core.field.bandwidth import choose_bandwidth
@@ -15,15 +13,17 @@ from spotfield._core.runtime.checks import as_seed, check_choice, check_count, c
 from spotfield._elements.maps.type_maps import output_names
 from spotfield._elements.points.slide import Slide, holding_tiles
 from spotfield._elements.points.thickness import check_flat
+from spotfield._elements.references.matching import References
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.keys import claim
 from spotfield._settings import logger
 from spotfield.pp._field import add_field, add_vector_field, claim_density
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
-from spotfield.tl._cluster import cluster
+from spotfield.tl._cluster import add_clusters, cluster
 from spotfield.tl._domains import domains
 from spotfield.tl._map import add_maps, checked_reference
+from spotfield.tl._units import CellOptions
 
 _PAPER_BANDWIDTH = 2.5
 # The paper's 0.15 is in python-louvain's convention of the time, the inverse of everyone else's.
@@ -38,11 +38,13 @@ _MAKERS = {
 def ssam(
     sdata: SpatialData,
     *,
-    signatures: pd.DataFrame | AnnData | None = None,
+    signatures: References | None = None,
     groupby: str | None = None,
     flavor: Literal["refined", "paper"] = "refined",
     samples: Mapping[str, str | Sequence[str]] | None = None,
     points_key: str | Sequence[str] | None = None,
+    cells_key: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+    cell_column: str | None = None,
     bandwidth: float | None = None,
     pixel_size: float = 1.0,
     ndim: int | None = None,
@@ -81,6 +83,9 @@ def ssam(
         If their gene panels differ, the genes that all have are used.
     points_key, bandwidth, pixel_size, ndim, microns_per_unit, genes
         As in :func:`~spotfield.pp.density`.
+    cells_key, cell_column
+        Your cells, as in :func:`~spotfield.tl.sparcle`; for several samples `cells_key` is a dict by sample. The types
+        are then learnt from those cells. Without them, no segmentation is used.
     mask_key, min_neighbor_density
         As in :func:`~spotfield.pp.local_maxima`. De novo types are not learnt from the places that they leave out.
     n_types, min_bits
@@ -119,6 +124,24 @@ def ssam(
     paper, seed = flavor == "paper", as_seed(rng)
     prefix = f"{key_added.removesuffix('_')}_" if key_added else ""
     parts = {prefix: points_key} if samples is None else {f"{prefix}{name}_": key for name, key in samples.items()}
+    cells = None
+    if cells_key is not None or cell_column is not None:
+        if paper or resolution or fit_reference is False:
+            raise ValueError(
+                "Cells are evidence only for a model that is fitted. Leave out `cells_key` and `cell_column`."
+            )
+        if (
+            samples is not None
+            and cells_key is not None
+            and (not isinstance(cells_key, Mapping) or set(cells_key) != set(samples))
+        ):
+            raise ValueError("With `samples`, pass `cells_key` as {name: cells_key} with the same names.")
+        keys = (
+            [cells_key[name] for name in samples]
+            if samples and isinstance(cells_key, Mapping)
+            else [cells_key] * len(parts)
+        )
+        cells = CellOptions({f"{name}density": key for name, key in zip(parts, keys, strict=True)}, cell_column)
     options: dict[str, Any] = {
         "ndim": 2 if ndim is None else ndim,
         "microns_per_unit": microns_per_unit,
@@ -163,7 +186,10 @@ def ssam(
             sdata, by_name, maxima_key, few=only_shown and not (reference and reference.scaled), rng=seed, **places
         )
         normalize(sdata, maxima_key=maxima_key, rng=seed)
-        if signatures is None:
+        if signatures is None and cells is not None:
+            level = {"min_bits": min_bits, "merge_above": None}
+            add_clusters(sdata, maxima_key, "mixture", level, n_types, seed, cells)
+        elif signatures is None:
             resolution = resolution or (_PAPER_RESOLUTION if paper else None)
             cluster(sdata, maxima_key=maxima_key, n_types=n_types, min_bits=min_bits, resolution=resolution, rng=seed)
         maps = {f"{name}cell_types": one for name, one in fields.items()}
@@ -176,6 +202,7 @@ def ssam(
             fit_reference=fit_reference,
             maxima_key=maxima_key,
             rng=seed,
+            cells=cells,
         )
         domain_keys = [f"{name}domains" for name in fields]
         options = {"flavor": flavor, "radius": radius, "step": step, "n_domains": n_domains, "rng": seed}

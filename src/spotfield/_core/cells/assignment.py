@@ -7,16 +7,17 @@ import numpy as np
 from spotfield._core.cells.candidates import Pairs
 from spotfield._core.cells.features import N_FEATURES, RELATIVE, Guess, describe, measure_inwardness, measure_rings
 from spotfield._core.cells.network import fitted, log_odds
-from spotfield._core.cells.profiles import DANGLING_WEIGHT, Profiles, neighbors_of
 from spotfield._core.cells.scene import Scene
+from spotfield._core.cells.slide_model import SlideModel
+from spotfield._core.model.counting import count_matrix
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.signatures.counting import count_matrix
 
 #: The network that scores pairs, by its name in the file of weights.
 SCORE = "pairs"
 _CELLS_AT_ONCE = 32  # their features stay in the processor's cache
 _SAMPLED_CELLS = 96  # for a block's usual features
 _GUESSED_ODDS = 2.5  # their log at a segment's edge; they are even at its radius and half a unit from there
+_DANGLING_WEIGHT = 0.25  # what a molecule outside the segment counts towards its type: a nucleus may be empty
 _HOPELESS = 0.08  # a pair that is guessed less chance is not scored
 # A gene that is rarer in a cell's lineage than this share of the slide's frequency is in part taken as admixed.
 _FOREIGN_RATIO = 0.15
@@ -25,21 +26,21 @@ _FOREIGN_RATIO = 0.15
 class Assignment:
     """`given` are the user's types by cell, or -1."""
 
-    def __init__(self, scene: Scene, pairs: Pairs, types: Profiles, lineages: Profiles, given: np.ndarray) -> None:
+    def __init__(self, scene: Scene, pairs: Pairs, model: SlideModel, given: np.ndarray) -> None:
         remoteness = pairs.gap / np.repeat(0.5 + scene.radii.astype(np.float32), np.diff(pairs.starts))
         chance, free = _normalise(_GUESSED_ODDS * (1 - remoteness), pairs, scene)
         kept = np.flatnonzero(chance > _HOPELESS)
         self.scene, self.pairs, chance = scene, pairs.subset(kept), chance[kept]
 
         sure = np.flatnonzero(chance > 0.5)
-        members, shape = self.pairs.molecule[sure], (len(scene.radii), len(types.overall))
-        weights = scene.weight[members] * np.where(scene.holder[members] >= 0, 1, DANGLING_WEIGHT * chance[sure])
+        members, shape = self.pairs.molecule[sure], (len(scene.radii), len(model.overall))
+        weights = scene.weight[members] * np.where(scene.holder[members] >= 0, 1, _DANGLING_WEIGHT * chance[sure])
         counts = count_matrix(self.pairs.cells()[sure], scene.gene[members], weights, shape)
-        neighbors = neighbors_of(scene.centres)
-        kind, lineage = (np.where(given >= 0, given, one.likeliest(counts, neighbors)) for one in (types, lineages))
-        inwardness = measure_inwardness(scene, lineage, lineages.ratios.shape)
-        rings = measure_rings(scene, kind, types.ratios)
-        self.guess = Guess(chance, free, kind, types.ratios, lineage, lineages.ratios, inwardness, types.overall, rings)
+        kind = np.where(given >= 0, given, model.typed.type_cells(counts, scene.centres).types.clip(0))
+        lineage, ratios, lineage_ratios = model.typed.lineages[kind], model.type_ratios, model.lineage_ratios
+        inwardness = measure_inwardness(scene, lineage, lineage_ratios.shape)
+        rings = measure_rings(scene, kind, ratios)
+        self.guess = Guess(chance, free, kind, ratios, lineage, lineage_ratios, inwardness, model.overall, rings)
 
     def features(self, wanted: np.ndarray, first_cell: int = 0) -> Iterator[np.ndarray]:
         """Of the pairs of the `wanted` molecules in order, a few cells at a time."""

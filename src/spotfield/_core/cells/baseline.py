@@ -9,10 +9,10 @@ from scipy import sparse
 from spotfield._core.cells.blocks import Segmentation, View, views
 from spotfield._core.cells.nearest import nearest_segments
 from spotfield._core.geometry.hulls import centres_of
+from spotfield._core.model.counting import count_matrix
 from spotfield._core.molecules.shards import SHARD_MICRONS, Box
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.tasks import run, task
-from spotfield._core.signatures.counting import count_matrix
 
 _MOST_MOLECULES = 1_500_000  # F1 is then known to the third decimal
 _CELL_RADIUS = 20.0  # µm of halo beyond the reach, so that a cell is seen whole from its middle
@@ -60,7 +60,7 @@ class Baseline:
         share = min(n_molecules / counts.sum(dtype=float), 1)
         return max(float(np.quantile(distances, share, weights=counts, method="inverted_cdf")), 0.0)
 
-    def counts(self, cutoff: float) -> sparse.csr_matrix:
+    def counts(self, cutoff: float) -> sparse.csr_array:
         """The cells' counts, when they take the molecules that are nearest to them and within `cutoff`."""
         near = self._of_cells[self._of_cells["distance"] <= cutoff]
         rows, shape = np.searchsorted(self.cells, near["cell"]), (len(self.cells), self._n_genes)

@@ -12,13 +12,13 @@ from scipy import sparse
 from spotfield._core.cells.counts import Tally, assemble
 from spotfield._core.geometry.hulls import N_DIRECTIONS, bounds_of, centres_of, empty_hulls, hulls_of, merge_hulls
 from spotfield._core.geometry.stars import N_RAYS, extents_of
+from spotfield._core.model.counting import count_matrix
 from spotfield._core.molecules.shards import TICKS_PER_MICRON, Box, Molecules, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, task
-from spotfield._core.signatures.counting import count_matrix
 
 #: For molecules, the segment that holds each, or -1.
 Finder = Callable[[Molecules], np.ndarray]
@@ -65,7 +65,8 @@ class Segmentation:
     found: np.ndarray  #: by cell: whether it is an extra one
     #: For a box and the segments near it, finders in order of precedence.
     finders: Callable[[Box, np.ndarray], list[Finder]]
-    nuclear_only: bool = False
+    #: By segment: whether it holds only its nuclear molecules.
+    nuclear_only: np.ndarray
 
 
 @dataclass
@@ -116,15 +117,17 @@ def _gathered(near: Neighborhood, box: Box, halo: float) -> tuple[Molecules, np.
     return molecules, (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
 
 
-def _view(near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], nuclear_only: bool, **rest: Any) -> View:
+def _view(
+    near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], nuclear_only: np.ndarray, **rest: Any
+) -> View:
     molecules, core = _gathered(near, box, halo)
     segment = np.full(len(molecules), -1, np.int32)
     local = np.full(rest["segments"].max(initial=0) + 2, -1, np.int32)
     local[rest["segments"]] = np.arange(len(rest["segments"]))
     for finder in finders:
         np.copyto(segment, local[np.minimum(finder(molecules), len(local) - 1)], where=segment < 0)
-        if nuclear_only:
-            segment[~(molecules["nuclear"] | np.append(rest["found"], False)[segment])] = -1
+        if nuclear_only.any():
+            segment[np.append(nuclear_only, False)[segment] & ~molecules["nuclear"]] = -1
     return View(box, molecules, core, segment, **rest)
 
 
@@ -163,7 +166,7 @@ def views(tiles: Tiles, cells: Segmentation, halo: float, boxes: Sequence[Box] |
                 box=box,
                 halo=halo,
                 finders=cells.finders(wide, near),
-                nuclear_only=cells.nuclear_only,
+                nuclear_only=cells.nuclear_only[near],
                 segments=near,
                 cell=cells.cell[near],
                 hulls=cells.hulls[near],
@@ -256,10 +259,10 @@ class Totals:
     def _outcomes(self) -> Iterator[Outcome]:
         return (unspool(held) for held in self._held)
 
-    def counts(self) -> sparse.csr_matrix:
+    def counts(self) -> sparse.csr_array:
         return assemble(lambda: (outcome.counts for outcome in self._outcomes()), self._shape)
 
-    def segmented(self) -> sparse.csr_matrix:
+    def segmented(self) -> sparse.csr_array:
         return assemble(lambda: (outcome.segmented for outcome in self._outcomes()), self._shape)
 
     def by_batch(self) -> list[Any]:

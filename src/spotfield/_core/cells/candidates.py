@@ -24,7 +24,7 @@ class Pairs(NamedTuple):
     def cells(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
 
-    def subset(self, kept: np.ndarray) -> "Pairs":
+    def subset(self, kept: np.ndarray) -> Pairs:
         """The pairs at these sorted positions."""
         return Pairs(np.searchsorted(kept, self.starts), self.molecule[kept], self.gap[kept])
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.signatures.counting import totals_by_gene
+from spotfield._core.model.counting import totals_by_gene
 
 _MOST_CELLS, _MOST_GENES, _MOST_DEPTH = 20_000, 1000, 50
 _RESAMPLED_CELLS = 20_000
@@ -25,9 +25,9 @@ class Scores(NamedTuple):
 
 
 def spurious_coexpression(
-    segmented: sparse.csr_matrix,
-    expanded: sparse.csr_matrix,
-    judged: Sequence[sparse.csr_matrix],
+    segmented: sparse.csr_array,
+    expanded: sparse.csr_array,
+    judged: Sequence[sparse.csr_array],
     rng: np.random.Generator,
 ) -> Scores:
     """For each matrix, the mean log2 of co-detection over that in `segmented`.
@@ -44,7 +44,7 @@ def spurious_coexpression(
     genes = np.sort(np.argsort(-totals_by_gene(expanded[cells]), kind="stable")[:_MOST_GENES])
     n_draws = int(np.clip(_RESAMPLED_CELLS // len(cells), 1, 20))
 
-    def by_group(counts: sparse.csr_matrix) -> np.ndarray:
+    def by_group(counts: sparse.csr_array) -> np.ndarray:
         return np.array([_codetection(counts[cells[k::_GROUPS]], genes, depth, n_draws, rng) for k in range(_GROUPS)])
 
     before, after = by_group(segmented), by_group(expanded).sum(axis=0)
@@ -64,7 +64,7 @@ def spurious_coexpression(
 
 
 def _codetection(
-    counts: sparse.csr_matrix, genes: np.ndarray, depth: int, n_draws: int, rng: np.random.Generator
+    counts: sparse.csr_array, genes: np.ndarray, depth: int, n_draws: int, rng: np.random.Generator
 ) -> np.ndarray:
     """For each pair of `genes`, the mean number of cells with both among `depth` distinct molecules."""
     entries = counts.tocoo()
@@ -74,6 +74,6 @@ def _codetection(
     together = np.zeros((len(genes), len(genes)), np.float32)
     for _ in range(n_draws):
         drawn = np.argsort(cell + rng.random(len(cell)) / 2)[first]
-        detected = sparse.csr_matrix((np.ones(len(drawn)), (cell[drawn], gene[drawn])), counts.shape)[:, genes].sign()
+        detected = sparse.csr_array((np.ones(len(drawn)), (cell[drawn], gene[drawn])), counts.shape)[:, genes].sign()
         together += (detected.T @ detected).toarray()
     return together[np.triu_indices(len(genes), 1)] / n_draws

@@ -11,10 +11,10 @@ class Tally(NamedTuple):
     """The counts of some cells in one tile."""
 
     cells: np.ndarray  #: distinct rows of the whole matrix
-    counts: sparse.csr_matrix
+    counts: sparse.csr_array
 
 
-def assemble(tallies: Callable[[], Iterable[Tally]], shape: tuple[int, int]) -> sparse.csr_matrix:
+def assemble(tallies: Callable[[], Iterable[Tally]], shape: tuple[int, int]) -> sparse.csr_array:
     """Add up tallies, which are read twice and never held together. Whole counts come out as integers."""
     lengths, whole = np.zeros(shape[0], np.int64), True
     for cells, counts in tallies():
@@ -28,6 +28,6 @@ def assemble(tallies: Callable[[], Iterable[Tally]], shape: tuple[int, int]) -> 
         slots = np.repeat(free[cells] - counts.indptr[:-1], lengths) + np.arange(counts.nnz)
         data[slots], indices[slots] = counts.data, counts.indices
         free[cells] += lengths
-    matrix = sparse.csr_matrix((data, indices, indptr), shape=shape)
+    matrix = sparse.csr_array((data, indices, indptr), shape=shape)
     matrix.sum_duplicates()
     return matrix

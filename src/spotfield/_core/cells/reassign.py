@@ -32,7 +32,7 @@ def start(view: View, model: SlideModel) -> Assignment:
     holder[np.append(extra, False)[holder]] = -1
     reaches = np.full(len(hulls), model.reach) if model.same_reach else reaches_of(radii_of(hulls), model.reach)
     scene, pairs = set_scene(view.molecules, holder, hulls, reaches)
-    return Assignment(scene, pairs, model.profiles, model.lineages, model.types.take(view.cell[first], mode="clip"))
+    return Assignment(scene, pairs, model, model.given.take(view.cell[first], mode="clip"))
 
 
 def _refine(view: View, model: SlideModel, *, ledger: Ledger, min_probability: float) -> Any:
@@ -101,7 +101,7 @@ def published(
     tiles: Tiles,
     cells: Segmentation,
     types: np.ndarray | None,
-    counts: sparse.csr_matrix,
+    counts: sparse.csr_array,
     centroids: np.ndarray,
     *,
     clustering: Literal["phenograph", "dpmm"],

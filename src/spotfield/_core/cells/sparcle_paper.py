@@ -42,13 +42,13 @@ class ClusterModel:
     #: The cluster of each cell, from 0; -1 for a cell with no molecules.
     clusters: np.ndarray
 
-    def project(self, counts: sparse.csr_matrix | np.ndarray) -> np.ndarray:
+    def project(self, counts: sparse.csr_array | np.ndarray) -> np.ndarray:
         """Scale cells to a total of 1, z-score them and place them on the axes."""
         return counts @ self.loadings / np.asarray(counts.sum(axis=1)).reshape(-1, 1) - self.offset
 
 
 def fit_clusters(
-    counts: sparse.csr_matrix,
+    counts: sparse.csr_array,
     *,
     clustering: Literal["phenograph", "dpmm"] = "phenograph",
     labels: np.ndarray | None = None,

@@ -62,7 +62,7 @@ class Bins:
         axes = np.ix_(*(np.arange(-r, r + 1) * side for r, side in zip(reach, self.size, strict=True)))
         return axes[0] ** 2 + axes[1] ** 2 + axes[2] ** 2 <= radius**2 * (1 + 1e-6)
 
-    def without_debris(self, width: float) -> "Bins":
+    def without_debris(self, width: float) -> Bins:
         """Without the bins around which, within about `width` µm, far less is labelled than in the usual tissue."""
         labelled, image = self.counts.sum(axis=1), np.zeros(self.shape, np.float32)
         image.flat[self.keys] = labelled
@@ -71,7 +71,7 @@ class Bins:
         kept = np.flatnonzero(around >= _DEBRIS * usual)
         return replace(self, keys=self.keys[kept], counts=self.counts[kept])
 
-    def closed(self, radius: float) -> "Bins":
+    def closed(self, radius: float) -> Bins:
         """These bins and the gaps between them into which a disc of the radius does not fit."""
         size, listed = self.size[1:], self.rows >= 0
         radius = min(radius, max(np.multiply(self.shape[1:], size))) * (1 + 1e-6)

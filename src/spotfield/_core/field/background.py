@@ -71,7 +71,7 @@ class Thresholds:
     background: np.ndarray
 
     @classmethod
-    def of(cls, tiles: Tiles, grid: Grid, kernel_size: float) -> "Thresholds":
+    def of(cls, tiles: Tiles, grid: Grid, kernel_size: float) -> Thresholds:
         """`kernel_size` is the effective number of pixels of the kernel that measures the density."""
         to_pixels = grid.pixel_size**2 / grid.planes
         crowding, of_island = _local_crowding(tiles)

@@ -8,7 +8,7 @@ from spotfield._core.field.kde import density_window, halo_of, locate, radius_of
 from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
-from spotfield._core.runtime.draws import lottery
+from spotfield._core.runtime.draws import draws_at
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order, sort_into_bins
 from spotfield._core.runtime.tasks import run, task
@@ -35,7 +35,7 @@ def _candidates(
     if size > 1:
         chosen &= total == ndimage.maximum_filter(total, (size if grid.ndim == 3 else 1, size, size), mode="constant")
     indices = (np.argwhere(chosen[inner]) + np.array([0, window.top, window.left]))[:, -grid.ndim :]
-    return indices[lottery(indices, seed) < share], n_above
+    return indices[draws_at(indices, seed) < share], n_above
 
 
 def find_pixels(
@@ -100,9 +100,9 @@ class IndexedMolecules:
 
 def _vectors_window(
     near: Neighborhood | None, window: Window, indices: np.ndarray, grid: Grid, bandwidth: float, n_genes: int
-) -> sparse.csr_matrix:
+) -> sparse.csr_array:
     if near is None:
-        return sparse.csr_matrix((len(indices), n_genes), dtype=np.float32)
+        return sparse.csr_array((len(indices), n_genes), dtype=np.float32)
     molecules = IndexedMolecules(near, window, grid, bandwidth / grid.pixel_size)
     places = np.zeros((len(indices), 3), np.int32)
     places[:, : grid.ndim] = indices[:, ::-1]
@@ -113,15 +113,15 @@ def _vectors_window(
         _vectors(some, *molecules.arrays, grid.ndim, dense)
         present = np.flatnonzero(dense != 0)
         row_starts = np.searchsorted(present, np.arange(len(some) + 1) * n_genes)
-        blocks.append(sparse.csr_matrix((dense.ravel()[present], present % n_genes, row_starts), shape=dense.shape))
+        blocks.append(sparse.csr_array((dense.ravel()[present], present % n_genes, row_starts), shape=dense.shape))
     return sparse.vstack(blocks, format="csr")
 
 
-def vectors_at(tiles: Tiles, grid: Grid, bandwidth: float, indices: np.ndarray) -> sparse.csr_matrix:
+def vectors_at(tiles: Tiles, grid: Grid, bandwidth: float, indices: np.ndarray) -> sparse.csr_array:
     """The field's vector at each of some pixels, given as rows of array indices."""
     side, n_genes = settings.tile_size, len(tiles.genes)
     if not len(indices):
-        return sparse.csr_matrix((0, n_genes), dtype=np.float32)
+        return sparse.csr_array((0, n_genes), dtype=np.float32)
     windows = list(grid.whole.split(side))
     tile = indices[:, -2] // side * -(-grid.shape[-1] // side) + indices[:, -1] // side
     order, starts = counting_order(tile.astype(np.int32), len(windows))

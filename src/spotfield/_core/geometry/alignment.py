@@ -56,7 +56,7 @@ class _Texture:
     pixel: float
 
     @classmethod
-    def of(cls, places: np.ndarray, weights: np.ndarray | None, box: np.ndarray, pixel: float) -> "_Texture":
+    def of(cls, places: np.ndarray, weights: np.ndarray | None, box: np.ndarray, pixel: float) -> _Texture:
         near = ndimage.gaussian_filter(_counts(places, weights, box, pixel), _BLUR)
         excess = near - ndimage.gaussian_filter(near, _SURROUND)
         # Each part of the slide has an equal say, however bright it is.

@@ -29,14 +29,14 @@ class Window(NamedTuple):
         """Selects the window from an array whose last axes are y and x."""
         return ..., slice(self.top, self.bottom), slice(self.left, self.right)
 
-    def grown(self, margin: int) -> "Window":
+    def grown(self, margin: int) -> Window:
         return Window(self.top - margin, self.bottom + margin, self.left - margin, self.right + margin)
 
-    def within(self, outer: "Window") -> "Window":
+    def within(self, outer: Window) -> Window:
         """The same pixels, counted from the corner of `outer`."""
         return Window(self.top - outer.top, self.bottom - outer.top, self.left - outer.left, self.right - outer.left)
 
-    def split(self, side: int) -> Iterator["Window"]:
+    def split(self, side: int) -> Iterator[Window]:
         """Squares of at most `side` pixels, row by row."""
         for top, left in itertools.product(range(self.top, self.bottom, side), range(self.left, self.right, side)):
             yield Window(top, min(top + side, self.bottom), left, min(left + side, self.right))
@@ -51,7 +51,7 @@ class Grid:
     shape: tuple[int, ...]  # (z,) y, x
 
     @classmethod
-    def covering(cls, low: np.ndarray, high: np.ndarray, pixel_size: float, margin: float = 0.0) -> "Grid":
+    def covering(cls, low: np.ndarray, high: np.ndarray, pixel_size: float, margin: float = 0.0) -> Grid:
         """The smallest grid with edges at multiples of `pixel_size` around a box, with a margin in x and y."""
         margins = np.array([margin, margin, 0.0])[: len(low)]
         first = np.floor((low - margins) / pixel_size)
@@ -65,7 +65,7 @@ class Grid:
         return cls(tuple((first * pixel_size).tolist()), float(pixel_size), tuple(int(n) for n in counts[::-1]))
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Grid":
+    def from_dict(cls, stored: dict[str, Any]) -> Grid:
         return cls(tuple(stored["origin"]), stored["pixel_size"], tuple(stored["shape"]))
 
     @property

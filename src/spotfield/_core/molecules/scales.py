@@ -67,11 +67,11 @@ class Pairs:
     n_candidates: float = 0.0
 
     @classmethod
-    def none(cls) -> "Pairs":
+    def none(cls) -> Pairs:
         return cls(np.zeros(len(_SIDES)), np.zeros(len(_SIDES)))
 
     @classmethod
-    def count(cls, x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> "Pairs":
+    def count(cls, x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> Pairs:
         """In the window around the middle row."""
         if not (n_all := len(x)):
             return cls.none()
@@ -84,7 +84,7 @@ class Pairs:
         same_gene = np.array([_n_pairs(genes * _WINDOW**2 + square) for square in squares])
         return cls(any_genes, same_gene, len(x), len(x) * n_all * len(x) / max(len(inside), 1))
 
-    def __add__(self, other: "Pairs") -> "Pairs":
+    def __add__(self, other: Pairs) -> Pairs:
         return Pairs(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def why_pixels(self, n_all: int) -> str | None:
@@ -120,14 +120,14 @@ class Clues:
     pairs: Pairs
 
     @classmethod
-    def of(cls, axes: Sequence[np.ndarray], genes: np.ndarray | None) -> "Clues":
+    def of(cls, axes: Sequence[np.ndarray], genes: np.ndarray | None) -> Clues:
         """Of x, y and perhaps z. Pairs are counted if the rows' gene codes are given."""
         whole = frozenset(name for name, values in zip("xyz", axes, strict=False) if is_whole(values))
         pairs = Pairs.none() if genes is None else Pairs.count(axes[0], axes[1], genes)
         return cls(len(axes[0]), whole, (sample_of(axes[0]), sample_of(axes[1])), pairs)
 
     @classmethod
-    def joined(cls, parts: Sequence["Clues"]) -> "Clues":
+    def joined(cls, parts: Sequence[Clues]) -> Clues:
         return cls(
             sum(part.n_rows for part in parts),
             frozenset.intersection(*(part.whole_axes for part in parts)),

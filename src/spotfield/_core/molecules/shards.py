@@ -216,7 +216,7 @@ class Molecules:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.columns[name]
 
-    def subset(self, rows: np.ndarray) -> "Molecules":
+    def subset(self, rows: np.ndarray) -> Molecules:
         return Molecules({name: column[rows] for name, column in self.columns.items()})
 
 

@@ -144,7 +144,7 @@ class Tiles:
         """Without the strays."""
         return round(sum(bins.sum(dtype=np.float64) for bins in self.bin_counts.values()))
 
-    def without_molecules(self) -> "Tiles":
+    def without_molecules(self) -> Tiles:
         """The summaries alone, so that the molecules' memory can be freed."""
         return replace(self, _shards={}, _lasting={})
 

@@ -26,6 +26,9 @@ FILTER_COLUMNS = ("qv", "is_gene", LOW_QUALITY)
 GEM_COUNT_COLUMNS = ("MIDCount", "MIDCounts", "UMICount", "UMICounts")
 COUNT_COLUMNS = (*GEM_COUNT_COLUMNS, "count", "counts")
 
+NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "in_nucleus", "nuclear")
+FIELD_COLUMNS = ("fov_name", "fov", "FOV")
+
 GENE_COLUMNS = (
     *("gene", "feature_name", "target", "gene_name", "gene_symbol", "genes", "gene_id"),
     *("symbol", "feature", "target_name", "name"),

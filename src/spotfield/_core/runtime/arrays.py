@@ -14,7 +14,7 @@ def row_blocks(n_rows: int, n_columns: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
-def largest_columns(matrix: sparse.csr_matrix | sparse.csr_array) -> np.ndarray:
+def largest_columns(matrix: sparse.csr_array) -> np.ndarray:
     """Each row's `argmax`. SciPy's own loops over the rows in Python."""
     return np.concatenate([matrix[rows].toarray().argmax(axis=1) for rows in row_blocks(*matrix.shape)])
 

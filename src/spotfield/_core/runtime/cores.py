@@ -3,13 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import dask
 from dask.system import CPU_COUNT
-
-Part = TypeVar("Part")
-Result = TypeVar("Result")
 
 
 def n_cores() -> int:
@@ -18,7 +14,7 @@ def n_cores() -> int:
     return 1 if is_serial else dask.config.get("num_workers", None) or CPU_COUNT
 
 
-def on_cores(function: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
+def on_cores[Part, Result](function: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
     """`map` on threads. The results must not depend on which runs first."""
     parts = list(parts)
     if (n_threads := min(n_cores(), len(parts))) < 2:

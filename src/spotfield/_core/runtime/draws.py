@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def lottery(indices: np.ndarray, seed: int) -> np.ndarray:
+def draws_at(indices: np.ndarray, seed: int) -> np.ndarray:
     """A number in [0, 1) for each row of integers that depends on that row and the seed alone."""
     state = np.full(len(indices), seed, np.uint64)
     for column in (*indices.T.astype(np.uint64), 0):

@@ -42,7 +42,7 @@ class TemporaryFolder:
         # A copy in another process only borrows the folder.
         return TemporaryFolder, (self._path,)
 
-    def __deepcopy__(self, _: dict) -> "TemporaryFolder":
+    def __deepcopy__(self, _: dict) -> TemporaryFolder:
         return self
 
 
@@ -109,7 +109,7 @@ class _OnDisk:
         # Another machine cannot see the file, and a copy must not outlive it.
         return unspool, (self.load(mapped=False),)
 
-    def __deepcopy__(self, _: dict) -> "_OnDisk":
+    def __deepcopy__(self, _: dict) -> _OnDisk:
         return self
 
 

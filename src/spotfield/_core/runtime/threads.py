@@ -4,13 +4,14 @@ import ctypes
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 PROCESS_STATE = threading.RLock()
+_counting, _limits, _n_users = threading.Lock(), ExitStack(), 0
 _thread_pools = cache(ThreadpoolController)
 _ACCELERATE, _SINGLE_THREADED = "/System/Library/Frameworks/Accelerate.framework/Accelerate", 1
 
@@ -39,5 +40,17 @@ def serial_accelerate() -> Iterator[None]:
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Run matrix products on one thread: their rounding, and so any near tie, depends on the number."""
-    with PROCESS_STATE, _thread_pools().limit(limits=1), serial_accelerate():
-        yield
+    global _n_users
+    # The limit is the whole process's, so the first thread to come sets it and the last to leave lifts it.
+    with _counting:
+        if not _n_users:
+            _limits.enter_context(_thread_pools().limit(limits=1))
+        _n_users += 1
+    try:
+        with serial_accelerate():
+            yield
+    finally:
+        with _counting:
+            _n_users -= 1
+            if not _n_users:
+                _limits.close()

@@ -15,17 +15,16 @@ from scipy.special import expit
 
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.evidence import Signatures
 
 #: `lead` is that of the pixel's type over the best other, and `support` the type's under the wide kernel.
 PIXEL_SIGNS = {True: ("lead", "support"), False: ("lead",)}
-#: `separation` is how well a cell's molecules tell a state from the nearest state of another type. `dispersion` and
-#: `drift` are how much less the slide's molecules count because its cells, and its places, differ.
-STATE_SIGNS = ("constant", "separation", "dispersion", "drift")
+#: `separation` is how well a cell's molecules tell a state from the nearest state of another type. `drift` is how
+#: far the slide's states differ from place to place.
+STATE_SIGNS = ("constant", "separation", "drift")
 
 _EIGHT_BITS = np.uint32(0xFFFF8000)  # of a float's digits. The others are noise, and would triple a stored score
 _CELL_AREA = 100.0  # µm²
-_MOST_FITTED = 1.25, 0.3  # the largest dispersion and drift of a slide in the fit, past which nothing is known
+_MOST_FITTED = 0.3  # the largest drift of a slide in the fit, past which nothing is known
 SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
 
 
@@ -34,16 +33,13 @@ def _weights() -> dict[str, dict[str, float]]:
     return json.loads(files(__package__).joinpath("calibration.json").read_text(encoding="utf-8"))
 
 
-def state_signs(signatures: Signatures, types: np.ndarray, totals: np.ndarray, crowding: float) -> np.ndarray:
-    """States by `STATE_SIGNS`, on a slide with these `totals` by gene."""
-    mean_weight = frequencies(totals) @ signatures.weights
-    information = mean_weight / signatures.weights.max()
-    roots = np.sqrt(frequencies(signatures.ratios * (totals * signatures.weights).astype(np.float32)))
+def state_signs(profiles: np.ndarray, types: np.ndarray, crowding: float, drift: float) -> np.ndarray:
+    """States by `STATE_SIGNS`, from their gene counts on any scale."""
+    roots = np.sqrt(frequencies(profiles.astype(np.float32)))
     with serial_blas():
-        nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA * information
+        nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA
     separation = np.log(np.where(types[:, None] == types, np.inf, nats).min(axis=1).clip(0.3, 100))
-    dispersion, drift = np.minimum(-np.log([information, mean_weight]), _MOST_FITTED)
-    return np.column_stack(np.broadcast_arrays(1.0, separation, dispersion, drift))
+    return np.column_stack(np.broadcast_arrays(1.0, separation, min(drift, _MOST_FITTED)))
 
 
 def one_pass_signs(found: np.ndarray, to_nats: float) -> np.ndarray:
@@ -71,7 +67,7 @@ class Calibration(NamedTuple):
     ceilings: np.ndarray
 
     @classmethod
-    def of(cls, signs: np.ndarray, fits: np.ndarray | float, *, sharpen: bool) -> "Calibration":
+    def of(cls, signs: np.ndarray, fits: np.ndarray | float, *, sharpen: bool) -> Calibration:
         """From `state_signs`, and how well the reference type that names each state `fits` it."""
         fitted = _weights()["sharpened" if sharpen else "one pass"]
         ceilings = expit(signs @ [fitted[name] for name in STATE_SIGNS]) * np.minimum(fits / SOUND_FIT, 1) ** 2

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     shares: np.ndarray
 
     @classmethod
-    def of(cls, shape: tuple[int, int, int], factor: int) -> "Layout":
+    def of(cls, shape: tuple[int, int, int], factor: int) -> Layout:
         position = (np.arange(max(shape[1:]) * factor) + 0.5) / factor - 0.5
         return cls(*shape, factor, np.floor(position).astype(np.int32), (position % 1).astype(np.float32))
 
@@ -158,7 +158,7 @@ class Kin(NamedTuple):
     hidden: np.ndarray  # states by lanes: what to add to a pixel's channels so that only other types can win
 
     @classmethod
-    def of(cls, types: np.ndarray) -> "Kin":
+    def of(cls, types: np.ndarray) -> Kin:
         same = types[:, None] == types
         starts = np.append(0, np.cumsum(same.sum(axis=1)))
         return cls(starts, np.nonzero(same)[1].astype(np.uint32), lanes_of(same * NEVER))

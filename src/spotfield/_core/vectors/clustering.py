@@ -161,7 +161,7 @@ def _tuned_dbscan(points: np.ndarray, min_samples: int) -> np.ndarray:
     nearest = nearest_neighbors(points, 3 * min_samples)
     distances = np.column_stack([np.linalg.norm(points - points[column], axis=1) for column in nearest.T]) + 1e-9
     graph = neighbor_matrix(nearest, distances)
-    graph = sparse.csr_matrix(graph.maximum(graph.T))
+    graph = sparse.csr_array(graph.maximum(graph.T))
     typical = float(np.median(distances[:, min_samples - 1]))
     trials = [
         DBSCAN(eps=factor * typical, min_samples=min_samples, metric="precomputed").fit_predict(graph)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.vectors.groups import centroids
 
 _MARKERS_SHOWN = 3
@@ -41,13 +40,3 @@ def marker_texts(profiles: np.ndarray, genes: Sequence[str]) -> list[str]:
     """Each profile's best few markers, for a legend. A lone profile has its commonest genes."""
     rows, columns = top_markers(profile_scores(profiles), _MARKERS_SHOWN)
     return [", ".join(genes[column] for column in columns[rows == row]) for row in range(len(profiles))]
-
-
-def marker_levels(means: np.ndarray, markers: np.ndarray) -> np.ndarray:
-    """How far each row shows the columns `markers`: 0 at the usual row's level, and 1 at the highest row's.
-
-    A gene that no row has at three times the usual level marks none of them, and counts for less.
-    """
-    shares = frequencies(means)[:, markers]
-    usual, highest = np.quantile(shares, 0.3, axis=0), shares.max(axis=0)
-    return ((shares - usual) / np.maximum(highest - usual, 2 * usual + 1e-12)).clip(0).mean(axis=1)

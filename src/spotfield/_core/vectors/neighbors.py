@@ -18,7 +18,7 @@ _SPARE_AXES, _POWER_STEPS = 8, 4
 
 
 def principal_axes(
-    matrix: np.ndarray | sparse.csr_matrix, n_axes: int, rng: np.random.Generator, centre: np.ndarray | None = None
+    matrix: np.ndarray | sparse.csr_array, n_axes: int, rng: np.random.Generator, centre: np.ndarray | None = None
 ) -> np.ndarray:
     """Columns by axes, the strongest first, of the rows less any `centre`. A wide matrix stays sparse."""
     centre = np.zeros(matrix.shape[1], np.float32) if centre is None else centre

@@ -59,6 +59,12 @@ def colors_for(
     return [colors[name] for name in names]
 
 
+def captioned(name: str, markers: str, suggestion: Any) -> str:
+    """A type's name with its markers and, while it is only a number, with its suggested name marked as a question."""
+    guess = f" ({suggestion}?)" if isinstance(suggestion, str) and suggestion and name[:1].isdecimal() else ""
+    return name if markers in name else f"{name}{guess}: {markers}"
+
+
 def label_dtype(n_classes: int) -> type:
     """The smallest type for labels 0 to `n_classes`."""
     return np.uint8 if n_classes < 256 else np.uint16
@@ -127,8 +133,11 @@ class ClassMap:
     def captions(self) -> dict[str, str]:
         """By name, the name with its markers."""
         markers = self.table.obs.get("markers", [""] * len(self.names)) if self.result else [""] * len(self.names)
-        pairs = zip(self.names.values(), markers, strict=True)
-        return {name: name if genes in name else f"{name}: {genes}" for name, genes in pairs}
+        guesses = self.table.obs.get("suggested_name", [None] * len(self.names))
+        return {
+            name: captioned(name, genes, guess)
+            for name, genes, guess in zip(self.names.values(), markers, guesses, strict=True)
+        }
 
     def raster(self) -> Raster:
         return Raster(self.grid, computed(self.array.data))

@@ -84,11 +84,11 @@ class Clusters:
     result: Record
 
     @classmethod
-    def find(cls, sdata: SpatialData, maxima_key: str, *, strict: bool = True) -> "Clusters":
+    def find(cls, sdata: SpatialData, maxima_key: str, *, strict: bool = True) -> Clusters:
         return cls.of(sdata, find_maxima(sdata, maxima_key, strict=strict))
 
     @classmethod
-    def of(cls, sdata: SpatialData, result: Record) -> "Clusters":
+    def of(cls, sdata: SpatialData, result: Record) -> Clusters:
         if "cluster" not in result.stages or not {"cluster", "cell_type"} <= set(result.table.obs):
             raise ValueError(f"{result.key!r} has no clusters. Run `tl.cluster` first.")
         return cls(sdata, result)
@@ -102,9 +102,9 @@ class Clusters:
         return np.asarray(self.table.layers["normalized"])
 
     @property
-    def counts(self) -> sparse.csr_matrix:
+    def counts(self) -> sparse.csr_array:
         """The vectors on the scale of counts."""
-        return sparse.csr_matrix(self.table.X * np.float32(self.result.params["count_scale"]))
+        return sparse.csr_array(self.table.X * np.float32(self.result.params["count_scale"]))
 
     @property
     def outlier(self) -> np.ndarray:

@@ -22,7 +22,7 @@ class Edits:
     rename: dict[str, str]
 
     @classmethod
-    def parse(cls, merge: Any, drop: Any, rename: Any) -> "Edits":
+    def parse(cls, merge: Any, drop: Any, rename: Any) -> Edits:
         renamed = {str(old): new_name(new) for old, new in as_mapping("rename", rename).items()}
         return cls(_merges(merge), as_names(drop), renamed)
 

@@ -29,7 +29,7 @@ class Field:
     record: Record
 
     @classmethod
-    def define(cls, slide: Slide, bandwidth: float, pixel_size: float, key: str) -> "Field":
+    def define(cls, slide: Slide, bandwidth: float, pixel_size: float, key: str) -> Field:
         """The field of a slide's molecules, with no image yet."""
         tiles = slide.tiles()
         grid = Grid.covering(tiles.low, tiles.high, pixel_size, margin=kde.REACH * bandwidth)

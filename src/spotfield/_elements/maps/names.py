@@ -1,6 +1,6 @@
 """Carrying new names of a map's classes to all that was made from its pixels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -20,7 +20,15 @@ _OPTIONS = {"cell_type": "labels_key", "domain": "domains_key"}
 
 def legend_of(table: AnnData, column: str) -> dict[str, str]:
     """`Record.legends` of a map with this table."""
-    return dict(zip(map(str, table.obs["label"]), map(str, table.obs[column]), strict=True))
+    legend = dict(zip(map(str, table.obs["label"]), map(str, table.obs[column]), strict=True))
+    lineages = table.obs["lineage"] if "suggested_name" in table.obs else ()
+    return legend | {f"lineage of {label}": str(name) for label, name in zip(legend, lineages, strict=False)}
+
+
+def lineage_names(names: Sequence[str], lineages: np.ndarray) -> list[str]:
+    """Each lineage is named after its first few types."""
+    members = [[names[one] for one in np.flatnonzero(lineages == number)] for number in range(lineages.max() + 1)]
+    return [" + ".join(some if len(some) < 5 else [*some[:3], f"{len(some) - 3} more"]) for some in members]
 
 
 def renamed_since(reader: Record, key: str, legend: Mapping[str, str]) -> dict[str, str]:
@@ -33,6 +41,9 @@ def rename_map(sdata: SpatialData, record: Record, column: str, names: Mapping[s
     with keeping_readers(sdata, record.key, column):
         for key in filter(sdata.tables.__contains__, record.names):
             _rename_column(sdata.tables[key], column, names, colors)
+        if "suggested_name" in (obs := record.table.obs):
+            lineages = pd.factorize(obs["lineage"])[0]
+            obs["lineage"] = pd.Categorical.from_codes(lineages, lineage_names(list(obs[column]), lineages))
 
 
 @contextmanager
@@ -52,7 +63,7 @@ def keeping_readers(sdata: SpatialData, key: str, column: str) -> Iterator[None]
             reader.inputs[key], reader.legends[key] = new.fingerprint, legend
             if table is None:
                 _follow(sdata, reader, column, names, colors)
-            else:
+            elif not its_column.endswith("cell_state"):
                 _rename_column(table, its_column, names, colors)
         if table is not None:
             note_columns(table, {its_column: reader})
@@ -84,12 +95,16 @@ def _follow(sdata: SpatialData, reader: Record, column: str, names: Mapping[str,
             sdata[reader.key] = points.map_partitions(partial(_renamed, column=column, names=names), meta=points._meta)
         write_note(sdata, "records", reader.key, reader.to_dict())
         return
+    if reader.step == "tl.decontaminate":
+        reader.model["lineages"] = np.array([names.get(name, name) for name in reader.model["lineages"]])
+        for side in "target", "source":
+            _rename_column(reader.table, f"contamination_{side}", names, colors)
     reader.table.uns["spotfield"] = reader.to_uns()
     if reader.step == "tl.domains":
         reader.table.var_names = [names.get(name, name) for name in reader.table.var_names]
     elif reader.step == "tl.filter_map":
         rename_map(sdata, reader, column, names, colors)
-    elif reader.step == "tl.sparcle":
+    elif reader.step == "tl.sparcle" and "cluster" not in column_records(reader.table):
         for table in (one.table for one in results(sdata) if reader.key in (one.key, *one.inputs)):
             _rename_column(table, "cluster", names, colors)
 

@@ -127,6 +127,23 @@ class Batch:
         clues, whole = Clues.of(self._axes, None), self.partition or self
         return replace(clues, pairs=Pairs.count(whole._axes[0], whole._axes[1], whole.codes)) if with_pairs else clues
 
+    def marks(self) -> np.ndarray:
+        """For one row in 32, chosen by its place: x, y, whether it is nuclear or -1, and its field of view."""
+        if not {"nuclear", "field"} & self._roles.keys():
+            return np.empty((0, 4), np.float32)
+        rows = np.flatnonzero(self.used & (np.nan_to_num(self.coords[:, :2] @ (977.3, 631.7)) % 1 < 1 / 32))
+        marks = np.column_stack([self.coords[rows, :2], np.full((len(rows), 2), -1)]).astype(np.float32)
+        for column, role in (2, "nuclear"), (3, "field"):
+            if role in self._roles:
+                codes, values = pd.factorize(self.frame[self._roles[role]].iloc[rows], use_na_sentinel=False)
+                words = [as_text(value).lower().removesuffix(".0") for value in values]
+                numbers = [
+                    word in ("1", "true", "nuclear") if column == 2 else zlib.crc32(word.encode()) >> 8
+                    for word in words
+                ]
+                marks[:, column] = np.array(numbers)[codes]
+        return marks
+
     def count_sample(self) -> np.ndarray:
         return np.empty(0) if self.counts is None else sample_of(self.counts)
 

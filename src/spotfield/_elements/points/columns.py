@@ -9,10 +9,18 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype, is_unsigned_integer_dtype
 from spatialdata.models import PointsModel
 
-from spotfield._core.molecules.vendors import COUNT_COLUMNS, FILTER_COLUMNS, GENE_COLUMNS, find_column
+from spotfield._core.molecules.vendors import (
+    COUNT_COLUMNS,
+    FIELD_COLUMNS,
+    FILTER_COLUMNS,
+    GENE_COLUMNS,
+    NUCLEAR_COLUMNS,
+    find_column,
+)
 from spotfield._core.runtime.checks import listed
 
-#: By role, a column's name. x, y and gene are always there; z, count, pixel_x and `FILTER_COLUMNS` may be.
+#: By role, a column's name. x, y and gene are always there.
+#: z, count, nuclear, field, pixel_x and `FILTER_COLUMNS` may be.
 Roles = dict[str, str]
 
 
@@ -30,6 +38,8 @@ def roles_of(points: dd.DataFrame, key: str) -> Roles:
         # spatialdata-io makes CosMx points flat, and keeps their planes as z_raw.
         "z": next((name for name in ("z", "z_raw") if name in names), None),
         "count": find_column(names, COUNT_COLUMNS),
+        "nuclear": next((name for name in NUCLEAR_COLUMNS if name in names), None),
+        "field": next((name for name in FIELD_COLUMNS if name in names), None),
         "pixel_x": find_column(names, ["x_global_px"]),
         **{role: find_column(names, [role]) for role in FILTER_COLUMNS},
     }
@@ -44,7 +54,7 @@ class JointColumns:
     dtypes: dict[str, Any]
 
     @classmethod
-    def of(cls, pieces: Mapping[str, dd.DataFrame], roles: Mapping[str, Roles]) -> "JointColumns":
+    def of(cls, pieces: Mapping[str, dd.DataFrame], roles: Mapping[str, Roles]) -> JointColumns:
         joint = {role: name for own in reversed(list(roles.values())) for role, name in own.items()}
         frames = [_renamed(dd.utils.make_meta(points), roles[key], joint) for key, points in pieces.items()]
         names = dict.fromkeys(name for frame in frames for name in frame.columns)

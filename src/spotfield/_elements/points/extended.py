@@ -31,7 +31,7 @@ class _Graph(UserDict):
     def __dask_tokenize__(self) -> Any:
         return self._token
 
-    def __deepcopy__(self, _: dict) -> "_Graph":
+    def __deepcopy__(self, _: dict) -> _Graph:
         return self
 
 

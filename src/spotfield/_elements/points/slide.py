@@ -88,6 +88,7 @@ def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weig
         "clues": batch.clues(with_pairs=with_pairs),
         "units_per_pixel": batch.units_per_pixel(),
         "counts": batch.count_sample(),
+        "marks": batch.marks(),
     }
     if extra is not None:
         columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
@@ -187,7 +188,8 @@ class Slide:
 
         `row` numbers all input rows from 0. `Tiles.batches` has one entry for each partition.
         """
-        _latest.clear()
+        if not _holding.get():
+            _latest.clear()
         return self._tile(self.batches(columns), extra, inputs)
 
     def _parts_for_all_cores(self) -> int:

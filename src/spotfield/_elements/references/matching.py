@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from spotfield._core.model.reference import corrected_for
 from spotfield._core.molecules.vendors import clean_name
+from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.checks import listed
-from spotfield._core.signatures.reference import corrected_for
 from spotfield._core.vectors.clustering import balanced_sample
 from spotfield._core.vectors.groups import centroids
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
@@ -26,6 +28,9 @@ from spotfield._settings import logger
 _MAX_CELL_VALUES = 50_000_000
 _MAX_LOG_VALUE = 25
 _PROBE_ROWS = 200
+
+#: One reference, or several.
+type References = pd.DataFrame | AnnData | Sequence[pd.DataFrame | AnnData]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,20 +58,23 @@ class Reference:
         """A hash of the names, genes and values."""
         return fingerprint_of(self.names, self.genes, self.profiles.astype(np.float32))
 
-    def normalized(self, model: Normalization, vectors: sparse.csr_matrix) -> np.ndarray:
+    def normalized(self, model: Normalization, vectors: sparse.csr_array) -> np.ndarray:
         """Types by shared genes, comparable with ``vectors`` under ``model``. Those have all the slide's genes."""
         if self.scaled:
             return self.profiles.astype(np.float32)
         if self.cells is not None and model.method == "sctransform":
             counts, types = self.cells
             return centroids(fit_normalization(counts).apply(counts), types, len(self.names))
-        profiles = corrected_for(self.profiles, sparse.csr_matrix(vectors)[:, self.positions])[0]
+        profiles = corrected_for(self.profiles, sparse.csr_array(vectors)[:, self.positions])[0]
         return model.apply_to_profiles(profiles, self.positions)
 
 
-def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, genes: Sequence[str]) -> Reference:
+def match_reference(signatures: References, groupby: str | None, genes: Sequence[str]) -> Reference:
     """Match a table of profiles, in any layout, or cells grouped by ``groupby``, to a slide's ``genes``."""
     genes = [str(gene) for gene in genes]
+    if isinstance(signatures, list | tuple) and signatures:
+        columns_used = [groupby if isinstance(one, AnnData) or groupby in one else None for one in signatures]
+        return _joined([match_reference(*pair, genes) for pair in zip(signatures, columns_used, strict=True)], genes)
     if isinstance(signatures, AnnData):
         values, row_types, columns = _from_anndata(signatures, groupby, genes)
     elif isinstance(signatures, pd.DataFrame):
@@ -106,6 +114,19 @@ def match_reference(signatures: pd.DataFrame | AnnData, groupby: str | None, gen
     cells = None if scaled else _single_cells(values, types)
     shared = [genes[i] for i in positions.tolist()]
     return Reference(names[expressed].tolist(), shared, positions, profiles[expressed], scaled, cells)
+
+
+def _joined(references: list[Reference], genes: list[str]) -> Reference:
+    """The types of all, over the genes that all have. A type that several have gets their mean."""
+    positions = reduce(np.intersect1d, [one.positions for one in references])
+    if len(references) == 1:
+        return references[0]
+    if len(positions) < 2 or any(one.scaled for one in references):
+        raise ValueError("Several references must share genes and hold counts or means, not scaled values. Give one.")
+    types, names = pd.factorize(np.concatenate([one.names for one in references]))
+    profiles = np.vstack([frequencies(one.profiles[:, np.isin(one.positions, positions)]) for one in references])
+    shared = [genes[at] for at in positions]
+    return Reference(names.tolist(), shared, positions, centroids(profiles, types, len(names)), scaled=False)
 
 
 def gene_positions(names: Sequence[Any], genes: Sequence[str]) -> np.ndarray:

@@ -15,11 +15,11 @@ from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import carried_views, views
+from spotfield._core.model.counting import depths
 from spotfield._core.molecules.shards import Columns
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share
-from spotfield._core.signatures.counting import depths
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.segments import Segments
@@ -74,7 +74,9 @@ def read_counted(sdata: SpatialData, record: Record) -> Counted:
         return _reassigned(sdata, record)
     slide = Slide(sdata, record.points, microns_per_unit=params["microns_per_unit"], genes=params["genes"])
     keys, column = params["cells_key"], params["cell_column"]
-    segments = Segments(sdata, slide, keys, column, nuclear_only=params["nuclear_only"], depth=True)
+    segments = Segments(
+        sdata, slide, keys, column, nuclear_only=params["nuclear_only"], depth=True, keep_anuclear=False
+    )
     check_same_inputs(record, segments.record(record.step, params))
     return Counted(slide, segments.tiles, segments.names, partial(views, segments.tiles, segments.cells))
 
@@ -104,7 +106,7 @@ class TablePart:
     columns: np.ndarray
 
     @classmethod
-    def of(cls, record: Record, counted: Counted, counts: sparse.csr_matrix) -> "TablePart":
+    def of(cls, record: Record, counted: Counted, counts: sparse.csr_array) -> TablePart:
         """`counts` are those of the molecules, which the table must have been made from."""
         table = record.table
         rows = counted.names.get_indexer(table.obs.get("cell_id", table.obs_names).astype(str))
@@ -119,13 +121,16 @@ class TablePart:
             )
         return part
 
-    def taken(self, counts: sparse.csr_matrix) -> sparse.csr_matrix:
+    def taken_rows(self, counts: sparse.csr_array) -> sparse.csr_array:
         """Not a copy, if it is the whole."""
-        if not np.array_equal(self.rows, np.arange(counts.shape[0])):
-            counts = counts[self.rows]
+        return counts if np.array_equal(self.rows, np.arange(counts.shape[0])) else counts[self.rows]
+
+    def taken(self, counts: sparse.csr_array) -> sparse.csr_array:
+        """Its rows and columns."""
+        counts = self.taken_rows(counts)
         return counts if np.array_equal(self.columns, np.arange(counts.shape[1])) else counts[:, self.columns]
 
-    def table_of(self, counts: sparse.csr_matrix) -> AnnData:
+    def table_of(self, counts: sparse.csr_array) -> AnnData:
         """With the table's labels, places and link to its cells, but nothing that was computed from its matrix."""
         table = self.table
         uns = {name: one for name, one in table.uns.items() if name.endswith("_colors")}

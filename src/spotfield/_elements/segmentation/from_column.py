@@ -94,7 +94,7 @@ class ColumnSource:
     hulls: np.ndarray  #: until they are measured, of the cells' bounding boxes
 
     @classmethod
-    def read(cls, slide: Slide, column: str) -> "ColumnSource":
+    def read(cls, slide: Slide, column: str) -> ColumnSource:
         if missing := [points for points in slide.points.values() if column not in points.columns]:
             raise ValueError(
                 f"`cell_column`: there is no {column!r}. The columns are {listed(list(missing[0].columns), 30)}."

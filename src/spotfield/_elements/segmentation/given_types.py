@@ -8,11 +8,17 @@ from anndata import AnnData
 from scipy import sparse
 from spatialdata import SpatialData
 
+from spotfield._core.cells.slide_model import sample_cells
+from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
+from spotfield._core.model.discovery import discover, model_of_labels
+from spotfield._core.model.reference import likeliest_reference_types
+from spotfield._core.model.tissue import Typed
+from spotfield._core.model.units import SPACING, Part, Units, sample_heaps, units_of_cells
 from spotfield._core.runtime.checks import listed
-from spotfield._core.signatures.reference import likeliest_reference_types
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.class_pixels import derived_record
+from spotfield._elements.maps.tissue_models import NamedModel, stored_model
 from spotfield._elements.references.matching import Reference
 from spotfield._elements.segmentation.cell_ids import as_ids
 from spotfield._elements.segmentation.segments import Segments
@@ -20,6 +26,24 @@ from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.rasters import values_at
 from spotfield._elements.store.record import Record
+
+#: The user's types are lineages of their own at this share of the usual distance, since no two are one type.
+GIVEN_SPREAD = 0.4
+_SAMPLE_SHARE = 0.5  # of the map's sample
+# What annotation tools write where they have no label.
+_NO_TYPE = {
+    "unknown",
+    "unassigned",
+    "reject",
+    "unlabelled",
+    "unlabeled",
+    "unclassified",
+    "undetermined",
+    "none",
+    "nan",
+    "na",
+    "",
+}
 
 
 @dataclass
@@ -56,13 +80,23 @@ def check_one_source(
         read_class_map(sdata, labels_key)
 
 
-def from_table(table: AnnData, groupby: str, segments: Segments) -> GivenTypes:
-    """Rows are matched to cells by whichever of the table's ids names most of them."""
+def matched_cells(table: AnnData, segments: Segments) -> np.ndarray:
+    """Each row's cell or -1, by whichever of the table's ids names most of them."""
     obs = table.obs
     columns = [name for name in (table.uns.get("spatialdata_attrs", {}).get("instance_key"), "cell_id") if name in obs]
     matches = [segments.names.get_indexer(as_ids(ids)) for ids in (*(obs[name] for name in columns), obs.index)]
-    cells = max(matches, key=lambda found: len(np.unique(found[found >= 0])))
-    types = pd.Categorical(obs[groupby])
+    return max(matches, key=lambda found: len(np.unique(found[found >= 0])))
+
+
+def as_types(labels: pd.Series) -> pd.Categorical:
+    """A user's labels, missing where they say that the type is not known."""
+    types = pd.Categorical(labels)
+    return types.remove_categories([name for name in types.categories if str(name).strip().casefold() in _NO_TYPE])
+
+
+def from_table(table: AnnData, groupby: str, segments: Segments) -> GivenTypes:
+    """The types in a column."""
+    obs, cells, types = table.obs, matched_cells(table, segments), as_types(table.obs[groupby])
     codes = np.full(len(segments.names), -1)
     codes[cells[cells >= 0]] = types.codes[cells >= 0]
     if (codes < 0).all():
@@ -91,12 +125,31 @@ def from_map(sdata: SpatialData, labels_key: str, segments: Segments) -> GivenTy
     cell = np.resize(np.arange(len(centres)), len(seen))[seen >= 0]
     if not len(cell):
         raise ValueError(f"No cell lies on a labelled pixel of {labels_key!r}. Name the map of these points.")
-    votes = sparse.csr_matrix((np.ones(len(cell)), (cell, seen[seen >= 0])), (len(centres), len(names)))
+    votes = sparse.csr_array((np.ones(len(cell)), (cell, seen[seen >= 0])), (len(centres), len(names)))
     codes = np.where(np.diff(votes.indptr) > 0, np.asarray(votes.argmax(axis=1)).ravel(), -1)
     return GivenTypes(codes, names, derived_record(sdata, "", {}, class_map))
 
 
-def from_reference(reference: Reference, counts: sparse.csr_matrix) -> GivenTypes:
+def from_reference(reference: Reference, counts: sparse.csr_array) -> GivenTypes:
     """Each cell's likeliest type. Scaled signatures are read as log fold changes."""
     means = np.exp(reference.profiles) if reference.scaled else reference.profiles
     return GivenTypes(likeliest_reference_types(counts[:, reference.positions], means), list(reference.names))
+
+
+def model_for(
+    sdata: SpatialData, segments: Segments, labels_key: str | None, given: GivenTypes | None, seed: int
+) -> NamedModel:
+    """The model of the `given` types; or else the stored one; or else one that is fitted to these cells."""
+    if given is None and (stored := stored_model(sdata, segments.slide.keys, labels_key)):
+        return stored
+    tiles, spacing = segments.tiles, SPACING * choose_bandwidth(segments.tiles)
+    cells, counts, places = sample_cells(tiles, segments.cells, tiles.genes, spacing, _SAMPLE_SHARE)
+    if given is not None:
+        model = model_of_labels(counts, places, given.codes[cells], len(given.names))
+        return NamedModel(Typed.of(model, np.arange(len(given.names)), GIVEN_SPREAD), tiles.genes, given.names)
+    if not counts.nnz:
+        return NamedModel.fitted(
+            discover(Units.of([sample_heaps(tiles, tiles.genes, spacing, _SAMPLE_SHARE)], spacing), tiles.genes, seed),
+            tiles.genes,
+        )
+    return NamedModel.fitted(discover(units_of_cells([Part(counts, places)]), tiles.genes, seed), tiles.genes)

@@ -109,8 +109,12 @@ class Segments:
         extra_key: Keys = None,
         exact: bool = False,
         depth: bool = False,
+        keep_anuclear: bool = True,
     ) -> None:
-        """With `depth`, the molecules carry any z of the points, in its own units, as the column ``depth``."""
+        """With `depth`, the molecules carry any z of the points, in its own units, as the column ``depth``.
+
+        With `keep_anuclear`, a cell that has no nuclear molecule keeps its others in spite of `nuclear_only`.
+        """
         self.slide = slide
         wanted = [extra_key] if isinstance(extra_key, str) else list(extra_key or ())
         found_nothing = [one.key for one in results(sdata) if one.step == "tl.find_cells" and not one.names]
@@ -168,7 +172,8 @@ class Segments:
             return found
 
         extra = np.arange(len(ids)) > cell[:n_segments].max(initial=-1)
-        self.cells = Segmentation(cell.astype(np.int32), hulls, extra, finders, nuclear_only)
+        self.cells = Segmentation(cell.astype(np.int32), hulls, extra, finders, nuclear_only & ~extra[cell])
+        self._nuclear_only = nuclear_only
         self._own_hulls = fit.filled(hulls[:n_segments])
         if n_own:
             made = makers(sdata)
@@ -177,7 +182,12 @@ class Segments:
         #: By cell, the hull of its segments.
         self.hulls = merge_hulls(hulls, cell, len(ids))
         if column or nuclear_only:
-            self.cells.hulls = np.concatenate([measure_hulls(self.tiles, self.cells)[:n_segments], hulls[n_segments:]])
+            measured = measure_hulls(self.tiles, self.cells)
+            has_nucleus = np.bincount(cell, np.isfinite(measured[:, 0]), len(ids)) > 0
+            if nuclear_only and keep_anuclear and has_nucleus.any() and not has_nucleus.all():
+                self.cells.nuclear_only &= has_nucleus[cell]
+                measured = measure_hulls(self.tiles, self.cells)
+            self.cells.hulls = np.concatenate([measured[:n_segments], hulls[n_segments:]])
             measured = merge_hulls(self.cells.hulls, cell, len(ids))
             self.hulls = np.where(np.isfinite(measured), measured, self.hulls)
         # An empty shape still gets a row in the tables, and so a place.
@@ -209,7 +219,7 @@ class Segments:
         """Refuse a segmentation that holds no molecule."""
         if not n_segmented:
             raise ValueError(
-                f"No {'nuclear ' * self.cells.nuclear_only}molecule lies in a cell of {self.source}: the two do not "
+                f"No {'nuclear ' * self._nuclear_only}molecule lies in a cell of {self.source}: the two do not "
                 f"overlap. {fit.extents(self._own_hulls, self.tiles)}"
             )
 
@@ -224,10 +234,12 @@ class Segments:
 
         cell = np.append(cells.cell, np.arange(len(hulls), dtype=np.int32) + len(cells.found))
         is_found = np.append(cells.found, np.ones(len(hulls), bool))
-        self.cells = Segmentation(cell, np.concatenate([cells.hulls, hulls]), is_found, finders, cells.nuclear_only)
+        self.cells = Segmentation(
+            cell, np.concatenate([cells.hulls, hulls]), is_found, finders, np.pad(cells.nuclear_only, (0, len(hulls)))
+        )
         self.hulls = np.concatenate([self.hulls, hulls])
 
-    def centres(self, counts: sparse.csr_matrix, heights: np.ndarray) -> np.ndarray:
+    def centres(self, counts: sparse.csr_array, heights: np.ndarray) -> np.ndarray:
         """The middle of each cell's segments in µm; in 3D, at the mean z of its molecules."""
         if self.tiles.ndim == 2:
             return centres_of(self.hulls)
@@ -238,7 +250,7 @@ class Segments:
         )
 
 
-def new_cell_table(counts: sparse.csr_matrix, names: pd.Index, genes: Sequence[str], centres: np.ndarray) -> AnnData:
+def new_cell_table(counts: sparse.csr_array, names: pd.Index, genes: Sequence[str], centres: np.ndarray) -> AnnData:
     """A table of cells, named by their ids."""
     names = names.astype(object)
     obs = pd.DataFrame({"cell_id": names.to_numpy()}, index=names)

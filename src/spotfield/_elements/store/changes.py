@@ -26,7 +26,7 @@ class Journal:
         self.retired: set[str] = set()
 
 
-_journals: "weakref.WeakKeyDictionary[SpatialData, Journal]" = weakref.WeakKeyDictionary()
+_journals: weakref.WeakKeyDictionary[SpatialData, Journal] = weakref.WeakKeyDictionary()
 
 
 def journal_of(sdata: SpatialData) -> Journal:

@@ -72,14 +72,14 @@ class Frame:
             return np.linalg.inv(flattened(self.to_systems[system])) @ flattened(theirs[system])
         return np.linalg.inv(self.to_systems[system]) @ theirs[system]
 
-    def resembles(self, other: "Frame", ndim: int) -> bool:
+    def resembles(self, other: Frame, ndim: int) -> bool:
         """Whether both lead to the same places, whatever their coordinate systems are called."""
         kept = np.ix_(range(ndim), [*range(ndim), 3])
         ours, theirs = ([one.to_systems[name][kept] for name in sorted(one.to_systems)] for one in (self, other))
         return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-9, atol=1e-6)
 
     @classmethod
-    def of(cls, element: Any, to_microns: np.ndarray) -> "Frame":
+    def of(cls, element: Any, to_microns: np.ndarray) -> Frame:
         """The frame in which `to_microns` places an element."""
         inverse = np.linalg.inv(to_microns)
         return cls({system: matrix @ inverse for system, matrix in matrices(element).items()})
@@ -88,5 +88,5 @@ class Frame:
         return {system: matrix.tolist() for system, matrix in self.to_systems.items()}
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, list]) -> "Frame":
+    def from_dict(cls, stored: Mapping[str, list]) -> Frame:
         return cls({system: np.array(matrix) for system, matrix in stored.items()})

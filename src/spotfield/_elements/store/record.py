@@ -26,7 +26,7 @@ class Record:
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name, the shapes and labels that it read
     contents: dict[str, str] = field(default_factory=dict)  # the fingerprints of other inputs, such as "molecules"
     legends: dict[str, dict[str, str]] = field(default_factory=dict)  # by map that it read, each label's name
-    densities: list["Record"] = field(default_factory=list)  # copies of their records, which outlive the attrs
+    densities: list[Record] = field(default_factory=list)  # copies of their records, which outlive the attrs
     geometry: dict[str, Any] = field(default_factory=dict)  # a raster's grid and frame
     model: dict[str, Any] = field(default_factory=dict)  # arrays, numbers and dicts of them
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Record:
         self.model.update(model)
         self.table.uns["spotfield"] = self.to_uns()
 
-    def suffixed(self, suffix: str) -> "Record":
+    def suffixed(self, suffix: str) -> Record:
         """The record after `concatenate` has given every element's name this ending."""
 
         def renamed(names: Any) -> Any:
@@ -92,7 +92,7 @@ class Record:
         return json.loads(to_json(entries))
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Record":
+    def from_dict(cls, stored: Mapping[str, Any]) -> Record:
         return cls(**{**stored, "densities": [cls.from_dict(one) for one in stored.get("densities", ())]})
 
     def to_uns(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import TableModel
 
@@ -60,6 +61,7 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
     with transaction(sdata):
         retire(sdata, _left_over(sdata, record, old) if old else ())
         if record.table is not None:
+            _use_matrices(record.table)
             record.table.uns["spotfield"] = record.to_uns()
         if record.table is None or record.key in notes(sdata, "records"):
             write_note(sdata, "records", record.key, record.to_dict() if record.table is None else None)
@@ -69,6 +71,14 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
     if elements:
         logger.info(f"{record.step}: added {listed(list(elements))}")
     return record
+
+
+def _use_matrices(table: AnnData) -> None:
+    """As anndata reads them from a store, for as long as it does."""
+    table.X = sparse.csr_matrix(table.X) if sparse.issparse(table.X) else table.X
+    table.layers.update(
+        {name: sparse.csr_matrix(one) for name, one in table.layers.items() if name and sparse.issparse(one)}
+    )
 
 
 def _left_over(sdata: SpatialData, record: Record, old: Record) -> list[str]:

@@ -9,9 +9,10 @@ from scipy import sparse
 
 from spotfield._core.cells.blocks import OUTCOME_BYTES, View
 from spotfield._core.cells.counts import Tally, assemble
+from spotfield._core.model.counting import count_matrix
+from spotfield._core.runtime.draws import draws_at
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, task
-from spotfield._core.signatures.counting import count_matrix
 
 _FEW_MOLECULES = 5.0  # a cell with this many is taken to be half-way between its own width and the usual one
 
@@ -23,6 +24,10 @@ class Census(NamedTuple):
     centres: np.ndarray  #: their mean place, in µm
     variances: np.ndarray  #: of their places along one axis, in µm²
 
+    def draws(self, seed: int) -> np.ndarray:
+        """For each cell a number in [0, 1) that depends on its place, and not on the cells' order."""
+        return draws_at((self.centres * 16).astype(np.int64), seed)
+
 
 def _survey(view: View, *, spool: Spool) -> tuple[Any, np.ndarray]:
     cells, cell = view.cells_of(np.where(view.core, view.segment, -1))
@@ -33,7 +38,7 @@ def _survey(view: View, *, spool: Spool) -> tuple[Any, np.ndarray]:
     return spool.put(Tally(cells, counts), 8 * counts.nnz), np.column_stack(moments)
 
 
-def take_census(blocks: Sequence[Delayed], shape: tuple[int, int]) -> tuple[sparse.csr_matrix, Census]:
+def take_census(blocks: Sequence[Delayed], shape: tuple[int, int]) -> tuple[sparse.csr_array, Census]:
     """The counts, cells by genes, and their summary."""
     spool = Spool(OUTCOME_BYTES)
     parts = list(run([task(_survey, view, spool=spool) for view in blocks], "Counting molecules"))

@@ -10,10 +10,10 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.cells.cleaning.exposure import SOURCES, Exposed
+from spotfield._core.model.admixture import anchored_shares, without_admixture
+from spotfield._core.model.evidence import ratios_of
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.kernels import kernel
-from spotfield._core.signatures.admixture import anchored_shares, cleaned
-from spotfield._core.signatures.labelling import ratios_of
 
 _HEIGHTS, _HEIGHT_STEP = 5, 0.45  # standard deviations
 _ROUNDS = 40
@@ -21,33 +21,27 @@ _HASTE, _LONGEST_STRIDE, _LONGEST_STEP = 1.5, 50.0, 0.4
 _FIRST_RATE = 0.5
 _FAR_A_NEAR = 1.5  # the most that the usual far rate may be; it is 0.2 to 0.9 in real tissue
 _PRIOR_MOLECULES = 10.0  # that a pair's rates, or a gene's own share, must outweigh
-_MOST_MOBILE = 3.0  # how many times more or less readily than others a gene may leak
+_MOST_MOBILE = 1.5  # how many times more or less readily than others a gene may leak
 # Remnants are judged on most of a source's molecules, once the rates have nearly settled.
 _ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
 _LEAST_OWN = 0.001  # of any gene's count
-#: A gene is the cell's own response where it is this many times as frequent as a leak would make it.
-RESPONSE = 3.0
-# Nor is a gene taken for a leak if the cell's lineage has it this many times as often as the source.
-_MARKER_FOLD = 2.0
+# A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
+_RESPONSE = 2.0
 
 
 class Leaks(NamedTuple):
-    """The fitted model."""
+    """The fitted model. The first four are lineages by genes."""
 
-    profiles: np.ndarray  #: lineages by genes: their own frequencies
-    leaking: np.ndarray  #: lineages by genes: those of what they lose, since some genes lie nearer a cell's edge
-    #: Targets by sources by genes: the frequency of what comes with that source. It exceeds `leaking`
-    #: for the genes that the target makes in response.
-    arriving: np.ndarray
-    removable: np.ndarray  #: the part of `arriving` that is not the target's
+    raw: np.ndarray  #: frequencies before cleaning
+    profiles: np.ndarray  #: their own frequencies
+    leaking: np.ndarray  #: those of what they lose, since some genes lie nearer a cell's edge
+    responses: np.ndarray  #: what they make themselves for each molecule that leaks in
     rates: np.ndarray  #: targets by sources by (near, far)
     by_height: np.ndarray
-    shares: np.ndarray  #: targets by sources: of the sampled molecules, those that leaked in
 
-    def of(self, genes: np.ndarray) -> "Leaks":
+    def of(self, genes: np.ndarray) -> Leaks:
         """For a slide that has these genes."""
-        by_gene = "profiles", "leaking", "arriving", "removable"
-        return self._replace(**{name: getattr(self, name).take(genes, axis=-1) for name in by_gene})
+        return Leaks(*(one.take(genes, axis=1) for one in self[:4]), self.rates, self.by_height)
 
 
 @kernel(fastmath=True, forceinline=True)
@@ -66,8 +60,11 @@ def count_sources(far: np.ndarray, cell: int) -> int:
 
 
 def _tally(exposed: Exposed, leaks: Leaks) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Molecules by target and gene; by source too; and as [attributed, predicted], by rate and by height."""
-    seen, by_gene = np.zeros_like(leaks.profiles), np.zeros_like(leaks.arriving)
+    """Molecules by target and gene: all, and those that come with neighbours. Then those by rate and by height.
+
+    The last two are [attributed, predicted]: with and without a look at the genes.
+    """
+    seen, by_gene = np.zeros_like(leaks.profiles), np.zeros((2, *leaks.profiles.shape), np.float32)
     by_rate, at_height = np.zeros((2, *leaks.rates.shape)), np.zeros((2, _HEIGHTS))
     _add_to_tally(exposed, leaks, seen, by_gene, by_rate, at_height)
     return seen, by_gene, by_rate, at_height
@@ -78,7 +75,7 @@ def _add_to_tally(
     exposed: Exposed, leaks: Leaks, seen: np.ndarray, by_gene: np.ndarray, by_rate: np.ndarray, at_height: np.ndarray
 ) -> None:
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    profiles, _, arriving, _, rates, by_height, _ = leaks
+    _, profiles, leaking, responses, rates, by_height = leaks
     near_odds, far_odds = np.zeros(SOURCES, np.float32), np.zeros(SOURCES, np.float32)
     near_rates, sums, at = np.zeros(SOURCES, np.float32), np.zeros((SOURCES, 2, 2), np.float32), 0
     for cell, target in enumerate(lineages):
@@ -92,15 +89,17 @@ def _add_to_tally(
             for slot in range(n_sources):
                 near_odds[slot] = near_rates[slot] * near[row, slot]
                 odds += near_odds[slot] + far_odds[slot]
-                foreign += (near_odds[slot] + far_odds[slot]) * arriving[target, sources[cell, slot], gene]
-            after = weights[row] * factor / (own + factor * foreign)
+                foreign += (near_odds[slot] + far_odds[slot]) * leaking[sources[cell, slot], gene]
+            response = odds * responses[target, gene]
+            after = weights[row] * factor / (own + factor * (foreign + response))
             before = weights[row] * factor / (np.float32(1) + factor * odds)
             seen[target, gene] += weights[row]
+            by_gene[0, target, gene] += after * foreign
+            by_gene[1, target, gene] += after * (foreign + response)
             at_height[0, height] += after * foreign
             at_height[1, height] += before * odds
             for slot in range(n_sources):
-                given_gene = after * arriving[target, sources[cell, slot], gene]
-                by_gene[target, sources[cell, slot], gene] += given_gene * (near_odds[slot] + far_odds[slot])
+                given_gene = after * leaking[sources[cell, slot], gene]
                 sums[slot, 0, 0] += given_gene * near_odds[slot]
                 sums[slot, 0, 1] += given_gene * far_odds[slot]
                 sums[slot, 1, 0] += before * near_odds[slot]
@@ -116,9 +115,9 @@ def _add_to_tally(
 def _first_profiles(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
     """As clean as they can be. From the raw ones, EM takes far longer to empty a leaked marker."""
     pairs = np.repeat(exposed.lineage, SOURCES), exposed.sources.ravel()
-    met = sparse.coo_matrix(((exposed.far * exposed.lengths[:, None]).ravel(), pairs), (len(raw),) * 2).toarray()
+    met = sparse.coo_array(((exposed.far * exposed.lengths[:, None]).ravel(), pairs), (len(raw),) * 2).toarray()
     rows = np.bincount(exposed.lineage, exposed.lengths, len(raw))
-    return frequencies(cleaned(raw, met / np.maximum(rows, 1)[:, None])[0])
+    return without_admixture(raw, met / np.maximum(rows, 1)[:, None])
 
 
 class _Fit:
@@ -126,33 +125,27 @@ class _Fit:
 
     def __init__(self, exposed: Exposed, raw: np.ndarray) -> None:
         self.raw, self.profiles = raw, _first_profiles(exposed, raw)
-        #: By target, source and gene: whether the target is too rich in it for any leak to be the cause.
-        self.is_marker = raw[:, None] > _MARKER_FOLD * raw
-        self.response = np.zeros(self.is_marker.shape, np.float32)
+        self.responses = np.zeros_like(raw)
         self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
         self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
-        self.shares = np.zeros((len(raw), len(raw)))
         self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
 
     def leaks(self) -> Leaks:
-        leaking = frequencies(self.profiles * self.mobility).astype(np.float32)
-        arriving = self.response + leaking
-        removable = np.where(self.is_marker | (arriving > RESPONSE * leaking), leaking, arriving)
-        parts = self.profiles, leaking, arriving, removable, self.rates, self.by_height, self.shares
-        return Leaks(*(one.astype(np.float32, copy=False) for one in parts))
+        leaking = frequencies(self.profiles * self.mobility)
+        parts = self.raw, self.profiles, leaking, self.responses, self.rates, self.by_height
+        return Leaks(*(one.astype(np.float32) for one in parts))
 
     def improve(self, exposed: Exposed, *, remnants: bool) -> None:
         leaks = self.leaks()
-        seen, by_gene, (attributed, predicted), at_height = _tally(exposed, leaks)
-        moved = (by_gene * leaks.removable / leaks.arriving).sum(axis=1)
-        self.shares = shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
+        seen, (moved, with_neighbors), (attributed, predicted), at_height = _tally(exposed, leaks)
+        shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
         # Where the sample has few molecules of a gene, its leak follows from the shares of the sources.
         expected = np.minimum(shares @ leaks.leaking / self.raw, 1)
         foreign = (moved + _PRIOR_MOLECULES * expected) / (seen + _PRIOR_MOLECULES)
         self.profiles = frequencies(self.raw * np.maximum(1 - foreign, _LEAST_OWN))
         if remnants:
             self.profiles = _without_remnants(self.profiles, leaks.leaking, shares, _LEAST_OWN * self.raw)
-        self.response = _responses(by_gene, leaks.leaking, predicted.sum(axis=2))
+        self.responses = _responses(with_neighbors, leaks.leaking, predicted.sum(axis=2))
         mobility = _reshaped(self.mobility, moved.sum(axis=0), predicted.sum(axis=(0, 2)) @ leaks.leaking)
         self.mobility = mobility.clip(1 / _MOST_MOBILE, _MOST_MOBILE)
         self.by_height = _reshaped(self.by_height, *at_height)
@@ -175,8 +168,7 @@ def fit_leaks(exposed: Exposed, pooled: np.ndarray) -> Leaks:
         fit.improve(exposed, remnants=done >= _ROUNDS - _LAST_ROUNDS)
     # Cells also resemble their surroundings without any leak. Only a rise towards their edges proves one.
     fit.rates[..., 1] *= min(_FAR_A_NEAR * fit.usual[0] / fit.usual[1], 1)
-    leaks = fit.leaks()
-    return leaks._replace(removable=leaks.removable * ~fit.is_marker)
+    return fit.leaks()
 
 
 def _steps(factors: np.ndarray, attributed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -202,9 +194,8 @@ def _without_remnants(profiles: np.ndarray, leaking: np.ndarray, shares: np.ndar
     return frequencies(profiles)
 
 
-def _responses(by_gene: np.ndarray, leaking: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """By target, source and gene: the frequency beyond the source's, where that is no chance."""
-    predicted = predicted[:, :, None].astype(np.float32) + np.float32(1e-6)
-    leaked = predicted * leaking
-    excess = by_gene - leaked
-    return np.where(excess > 0.5 * leaked + 4 * np.sqrt(leaked + 1), excess / predicted, np.float32(0))
+def _responses(with_neighbors: np.ndarray, leaking: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """`Leaks.responses`, where they are no chance. `predicted` molecules are targets by sources."""
+    leaked = predicted @ leaking
+    is_response = with_neighbors > _RESPONSE * leaked + 4 * np.sqrt(leaked + 1)
+    return is_response * (with_neighbors - leaked) / (predicted.sum(axis=1, keepdims=True) + 1e-6)

@@ -12,10 +12,10 @@ from spotfield._core.cells.cleaning.exposure import Exposed, expose
 from spotfield._core.cells.cleaning.model import Model
 from spotfield._core.cells.cleaning.weighing import weigh
 from spotfield._core.cells.counts import Tally, assemble
+from spotfield._core.model.counting import count_matrix
 from spotfield._core.runtime.memory import release_freed
 from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, share, task
-from spotfield._core.signatures.counting import count_matrix
 
 
 def _weighed(view: View, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:
@@ -33,13 +33,13 @@ def _leaked(view: View, model: Model, *, spool: Spool) -> Any:
     by_gene.eliminate_zeros()
     by_slot = np.add.reduceat(foreign, np.cumsum(exposed.lengths) - exposed.lengths) if len(cells) else foreign
     places = np.repeat(np.arange(len(cells)), by_slot.shape[1]), exposed.sources.ravel()
-    by_source = sparse.csr_matrix((by_slot.ravel(), places), (len(cells), len(model.leaks.profiles)))
+    by_source = sparse.csr_array((by_slot.ravel(), places), (len(cells), len(model.leaks.profiles)))
     return spool.put((Tally(cells, by_gene), Tally(cells, by_source)), 8 * (by_gene.nnz + by_source.nnz))
 
 
 def expected_leaks(
     blocks: Sequence[Delayed], shape: tuple[int, int], model: Model
-) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+) -> tuple[sparse.csr_array, sparse.csr_array]:
     """What leaked into each cell: by gene, in whole molecules; and by source."""
     spool, shared = Spool(OUTCOME_BYTES), share(model)
     parts = list(run([task(_leaked, view, shared, spool=spool) for view in blocks], "Cleaning cells"))
@@ -50,7 +50,7 @@ def expected_leaks(
     return by_gene, assemble(lambda: (unspool(held)[1] for held in parts), (shape[0], len(model.leaks.profiles)))
 
 
-def without_leaks(counts: sparse.csr_matrix, leaked: sparse.csr_matrix) -> sparse.csr_matrix:
+def without_leaks(counts: sparse.csr_array, leaked: sparse.csr_array) -> sparse.csr_array:
     """In the counts' own dtype."""
     after = counts - leaked.astype(counts.dtype)
     # Rounding can overshoot a count that is no whole number.

@@ -3,12 +3,14 @@
 import numpy as np
 
 from spotfield._core.cells.cleaning.exposure import SOURCES, Exposed
-from spotfield._core.cells.cleaning.leaks import RESPONSE, Leaks, count_sources, height_bin
+from spotfield._core.cells.cleaning.leaks import Leaks, count_sources, height_bin
 from spotfield._core.runtime.kernels import kernel
 
 # How far one cell's log odds of a source may differ from its pair's, and change with each unit of height.
 _LEVEL_SPREAD, _TILT_SPREAD = 1.0, 1.5
 _NEWTON_STEPS = 3
+_CELL_RESPONSE = 3.0  # in one cell, a gene at this many times its part of the leak is the cell's own
+_MARKER_FOLD = 2.0  # nor is a gene taken for a leak if the cell's lineage has it this many times as often as the source
 
 
 @kernel(fastmath=True)
@@ -63,11 +65,11 @@ def _spare_excess(
         for slot in range(SOURCES):
             found[gene] += weights[row] * foreign[row, slot]
     for row, gene in enumerate(genes):
-        if found[gene] > RESPONSE:
+        if found[gene] > _CELL_RESPONSE:
             due = np.float32(0)
             for slot in range(SOURCES):
                 due += expected[slot] * leaking[sources[slot], gene]
-            if found[gene] > RESPONSE * (1 + due):
+            if found[gene] > _CELL_RESPONSE * (1 + due):
                 for slot in range(SOURCES):
                     foreign[row, slot] *= due / found[gene]
     for gene in genes:
@@ -78,7 +80,7 @@ def _spare_excess(
 def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
     """By molecule and source, the probability that it leaked in from there."""
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    profiles, leaking, arriving, removable, rates, by_height, _ = leaks
+    raw, profiles, leaking, responses, rates, by_height = leaks
     foreign, at = np.zeros(near.shape, np.float32), 0
     found, expected = np.zeros(profiles.shape[1], np.float32), np.zeros(SOURCES, np.float32)
     for cell, target in enumerate(lineages):
@@ -88,7 +90,8 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
             for row in range(first, at):
                 exposure = rates[target, source, 0] * near[row, slot] + rates[target, source, 1] * far[cell, slot]
                 odds[row - first, slot] = exposure * by_height[height_bin(heights[row])]
-                ratios[row - first, slot] = arriving[target, source, genes[row]] / profiles[target, genes[row]]
+                arriving = leaking[source, genes[row]] + responses[target, genes[row]]
+                ratios[row - first, slot] = arriving / profiles[target, genes[row]]
         _adapt(odds, ratios, weights[first:at], heights[first:at])
 
         expected[:] = 0
@@ -99,8 +102,9 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
                 after += odds[row - first, slot] * ratios[row - first, slot]
             for slot, source in enumerate(sources[cell, :n_sources]):
                 expected[slot] += weights[row] * odds[row - first, slot] / before
-                ratio = removable[target, source, gene] / profiles[target, gene]
-                foreign[row, slot] = odds[row - first, slot] * ratio / after
+                if raw[target, gene] <= _MARKER_FOLD * raw[source, gene]:
+                    ratio = leaking[source, gene] / profiles[target, gene]
+                    foreign[row, slot] = odds[row - first, slot] * ratio / after
 
         _spare_excess(foreign[first:at], genes[first:at], weights[first:at], expected, sources[cell], leaking, found)
     return foreign

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import sparse
 
+from spotfield._core.model.counting import depths, totals_by_gene
+from spotfield._core.model.evidence import log_ratios
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.threads import serial_blas
-from spotfield._core.signatures.counting import depths, totals_by_gene
-from spotfield._core.signatures.evidence import log_ratios
 
 # In a pancreas, types that a reference lacked had a `marker_fit` of at most 0.1. In parts of an embryo, some that it
 # had were under 0.25. The second is the least fit where the reference is exact, and markers are shared by chance.
@@ -74,7 +74,7 @@ def _efficiencies(profiles: np.ndarray, overall: np.ndarray, shares: np.ndarray)
     return np.exp(logs).clip(1 / _MOST_EFFICIENCY, _MOST_EFFICIENCY), spread
 
 
-def _fit(means: np.ndarray, counts: sparse.csr_matrix, overall: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def _fit(means: np.ndarray, counts: sparse.csr_array, overall: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """The mean evidence of a molecule for its cell's type, the corrected frequencies, and the efficiencies."""
     profiles, totals = frequencies(means).astype(np.float32), depths(counts)
     # A zero in a reference is only a count too low to see.
@@ -102,7 +102,7 @@ def _fit(means: np.ndarray, counts: sparse.csr_matrix, overall: np.ndarray) -> t
     return fit, frequencies(profiles * efficiencies), efficiencies
 
 
-def corrected_for(means: np.ndarray, counts: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def corrected_for(means: np.ndarray, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A reference's gene frequencies as these cells would show them, the cells' own, and the efficiencies.
 
     Means that may be of logarithms are read both ways, and the cells decide.
@@ -115,7 +115,7 @@ def corrected_for(means: np.ndarray, counts: sparse.csr_matrix) -> tuple[np.ndar
     return profiles, overall, efficiencies
 
 
-def likeliest_reference_types(counts: sparse.csr_matrix, means: np.ndarray) -> np.ndarray:
+def likeliest_reference_types(counts: sparse.csr_array, means: np.ndarray) -> np.ndarray:
     """Each cell's likeliest row of `means`, which has the same genes; -1 for a cell with none of them."""
     profiles, overall, _ = corrected_for(means, counts)
     best = (counts @ log_ratios(profiles / overall)).argmax(axis=1)

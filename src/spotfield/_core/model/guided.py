@@ -1,0 +1,139 @@
+"""The model of a guided map: the reference's types as this slide shows them, and those that the reference lacks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from spotfield._core.model.admixture import clean_profiles
+from spotfield._core.model.counting import depths, totals_by_gene, without_gaps
+from spotfield._core.model.discovery import Fit
+from spotfield._core.model.evidence import log_ratios, ratios_of
+from spotfield._core.model.known_types import families_of
+from spotfield._core.model.pruning import nearest_mixture
+from spotfield._core.model.reference import LEAST_FIT, corrected_for, marker_fit
+from spotfield._core.model.tissue import TissueModel
+from spotfield._core.model.tree import tree_of_profiles
+from spotfield._core.model.units import Units
+from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.threads import serial_blas
+from spotfield._core.vectors.groups import label_sums, number_by_size
+
+#: The share of the usual sample that a guided map needs, as the reference brings the rare types.
+SAMPLE_SHARE = 0.35
+#: The held-out gain, in nats a molecule, at which a correction is half made. Another animal's means gain far less.
+_EVEN_GAIN = 0.12
+_REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few keeps the reference's profile
+_NEARLY = 0.6  # a `marker_fit` that is this share of another is no worse than it
+#: In chi² a molecule, from the nearest mixture of the reference: a nearer state is never unknown for its misfit.
+_LEAST_MISFIT = 0.1
+
+
+class Guided(NamedTuple):
+    """The first states are the reference's types, in order."""
+
+    model: TissueModel
+    types: np.ndarray  #: by state; those past the reference's are unknown, and -1 is no cell
+    fit: np.ndarray  #: by type: its `marker_fit`, or NaN with no cells; if unknown, the nearest's
+    efficiencies: np.ndarray  #: by gene of the reference
+
+
+def as_given(means: np.ndarray, positions: np.ndarray, totals: np.ndarray) -> Guided:
+    """The reference as it is, on samples with these `totals` by gene. Genes that it lacks are no evidence."""
+    n, ratios = len(means), np.ones((len(totals), len(means), totals.shape[1]), np.float32)
+    ratios[..., positions] = frequencies(means) / frequencies(totals[:, positions].sum(axis=0) + 0.5)
+    profiles = np.zeros(ratios.shape[1:], np.float32)
+    profiles[:, positions] = frequencies(means)
+    parts = {"ratios": ratios, "profiles": profiles, "sizes": np.ones(n), "tree": tree_of_profiles(profiles)}
+    return Guided(TissueModel.from_dict(parts), np.arange(n), np.full(n, np.nan), np.ones(len(positions), np.float32))
+
+
+def _gain(held_out: sparse.csr_array, before: np.ndarray, after: np.ndarray) -> float:
+    """By how many nats a molecule some profiles explain units better than others do."""
+    overall = frequencies(totals_by_gene(held_out) + 0.5)
+    old, new = ((held_out @ log_ratios(one / overall)).max(axis=1).sum() for one in (before, after))
+    return max(float(new - old), 0) / max(held_out.sum(), 1)
+
+
+def _between(given: np.ndarray, corrected: np.ndarray, share: float) -> np.ndarray:
+    return frequencies(given ** (1 - share) * corrected**share)
+
+
+def _with_efficiencies(counts: sparse.csr_array, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The reference's frequencies as this slide detects its genes, and those efficiencies."""
+    given = frequencies(means) + 1e-9
+    if counts.shape[0] < 2:
+        return given, np.ones(means.shape[1], np.float32)
+    corrected, _, efficiencies = corrected_for(means, counts[::2])
+    # Steeply, since a small gain may only be that of types in other shares than the reference's.
+    odds = (_gain(counts[1::2], given, corrected) / _EVEN_GAIN) ** 4
+    share = odds / (1 + odds)
+    return _between(given, corrected, share), efficiencies**share
+
+
+def _adapted(counts: sparse.csr_array, labels: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Each type's frequencies, moved towards those of its units."""
+
+    def seen_in(rows: slice) -> np.ndarray:
+        return frequencies(label_sums(counts[rows], labels[rows], len(given)) + _REFERENCE_MOLECULES * given)
+
+    gain = _gain(counts[1::2], given, seen_in(np.s_[::2]))
+    return _between(given, seen_in(np.s_[:]), gain / (gain + _EVEN_GAIN))
+
+
+def _misfit(pooled: np.ndarray, given: np.ndarray) -> float:
+    """Chi² a molecule between some counts and the nearest mixture of the reference, less counting noise."""
+    own, total, usual = frequencies(pooled), pooled.sum() + 1e-9, given.mean(axis=0)
+    floor = 0.1 * usual + 5 / total
+    mixed = nearest_mixture(own, given, floor) @ given
+    return float(((own - mixed) ** 2 - own / total) @ (1 / ((own + mixed) / 2 + floor)))
+
+
+def _of_another_family(fits: np.ndarray, sizes: np.ndarray, families: np.ndarray) -> np.ndarray:
+    """By state: whether the type that fits it best is mostly of another family, as myoepithelium is of no stroma."""
+    nearest, votes = fits.argmax(axis=1), np.zeros((fits.shape[1], families.max() + 2))
+    np.add.at(votes, (nearest, families), sizes * fits.max(axis=1) * (families >= 0))
+    return (families >= 0) & (votes.argmax(axis=1)[nearest] != families)
+
+
+def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.ndarray, seed: int) -> Guided:
+    """Find states de novo, keep those that no type fits, and share the other units out over the reference's types."""
+    with serial_blas():
+        fit = Fit(units, genes, seed)
+        found = fit.run()
+        counts, states, shared = fit.units.counts, fit.labels, fit.units.counts[:, positions]
+        fits = marker_fit(found.profiles, found.sizes, means, positions)
+        best = fits.max(axis=1)
+        is_known = found.is_cell & (best >= LEAST_FIT)
+        is_known &= ~_of_another_family(fits, found.sizes * is_known, families_of(fit.names))
+        # Only states that have a type set the efficiencies, which could otherwise explain any state away.
+        given, efficiencies = _with_efficiencies(shared[is_known[states]], means)
+        misfits = np.array([_misfit(one, given) for one in label_sums(shared, states)])
+        usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
+        is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
+
+        # A unit chooses among the types that fit its state.
+        rows, lacking, n_known = is_known[states], np.flatnonzero(~is_known), len(means)
+        evidence = shared[rows] @ log_ratios(given / frequencies(totals_by_gene(shared) + 0.5))
+        labels = n_known + np.searchsorted(lacking, states)
+        labels[rows] = np.where((fits >= _NEARLY * best[:, None])[states[rows]], evidence, -np.inf).argmax(axis=1)
+        sizes = np.bincount(labels, minlength=n_known + len(lacking))
+        # Genes that the reference lacks are learnt from the units alone.
+        overall = frequencies(totals_by_gene(counts) + 0.5)
+        seen = ratios_of(label_sums(counts, labels, len(sizes)), overall) * overall
+        in_shared = seen[:n_known, positions].sum(axis=1, keepdims=True)
+        seen[:n_known, positions] = _adapted(shared[rows], labels[rows], given) * in_shared
+        profiles = seen.astype(np.float32)
+        has_cells = sizes * depths(counts).mean() > _REFERENCE_MOLECULES
+        profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
+        own_fit = np.diag(marker_fit(profiles, sizes, means, positions))
+    weights = found.sizes[lacking, None]
+    unknown = number_by_size(without_gaps(found.types()[lacking]), weights=weights[:, 0])
+    unknown_fit = label_sums(best[lacking, None] * weights, unknown) / label_sums(weights, unknown)
+    usual_depths = np.bincount(labels, depths(counts), len(sizes)) / sizes.clip(1)
+    is_cell = np.append(np.ones(n_known, bool), found.is_cell[lacking])
+    tree = tree_of_profiles(profiles)
+    model = TissueModel(fit.by_sample(seen / overall), profiles, sizes, usual_depths, tree, is_cell, found.drift)
+    types = np.append(np.arange(n_known), np.where(unknown < 0, -1, n_known + unknown))
+    return Guided(model, types, np.append(np.where(sizes[:n_known] > 0, own_fit, np.nan), unknown_fit), efficiencies)
