@@ -1,7 +1,7 @@
 """Print the accuracy on whole real tissues, with defaults only, beside each target.
 
     python benchmarks/real_tissue.py [de_novo] [pancreas] [guided] [lacking] [stability] [domains] [reassignment]
-                                     [--pictures DIR]
+                                     [guided_cells] [other_references] [pancreas_cells] [liver_cells] [--pictures DIR]
 
 The data is read from SPOTFIELD_DATA. Figures are by molecule unless they say otherwise.
 """
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import real_reassignment
 import shapely
+from reassignment_slides import from_nuclei, pancreas_from_cells
 from scipy.spatial import KDTree
 from sklearn.metrics import adjusted_rand_score
 from spatialdata import SpatialData
@@ -96,6 +97,63 @@ def guided():
         report("  its odd fields of view", f"{right[odd].mean():.3f} right, calibration error {error:.3f}", "")
 
 
+def guided_cells():
+    sdata, truth = from_nuclei("embryo1").sdata(), cells("embryo1")["cell_type"].astype(object)
+    sf.tl.ssam(sdata, signatures=(means := reference("embryo1")))
+    sf.tl.sparcle(sdata)
+    sf.tl.label_cells(sdata, table_key="sparcle_table")
+    obs = sdata["sparcle_table"].obs.query("~found")
+    truth = truth.iloc[obs.index.astype(int)].to_numpy()
+    known = pd.Series(truth).isin([*means.index, *means.columns]).to_numpy() & obs["cell_type_score"].notna().to_numpy()
+    found = obs["cell_type"].to_numpy(object)[known]
+    right, f1 = measures().cell_typing(found, truth[known])
+    error = measures().calibration_error(obs["cell_type_score"].to_numpy()[known], found == truth[known])
+    figures = f"{right:.3f} right, mean F1 {f1:.3f}, calibration error {error:.3f}"
+    report("embryo1, cells from nuclei", figures, "0.85, 0.75, 0.05")
+
+
+def other_references():
+    rows, truth, means = molecules("embryo1"), true_types("embryo1"), reference("embryo1")
+    means = means if means.columns.isin(rows["gene"]).any() else means.T
+    known = pd.Series(truth).isin(means.index).to_numpy()
+    for spread in 0.5, 1.0:
+        distorted = means * np.random.default_rng(0).lognormal(0, spread, means.shape[1])
+        maps = [analysed(None, rows, signatures=distorted, fit_reference=fit) for fit in (True, False)]
+        fitted, given = ((names_under(one, rows[known]) == truth[known]).mean() for one in maps)
+        report(f"embryo1, efficiencies off by {spread} in logs", f"{fitted:.3f} right; as given, {given:.3f}")
+
+
+def pancreas_cells():
+    whole = pancreas_from_cells()
+    for part, known in {"whole": whole, "left": whole.within(right=3600), "right": whole.within(left=3600)}.items():
+        for source in "map", "no map":
+            sdata = known.sdata()
+            if source == "map":
+                sf.tl.ssam(sdata, cells_key="segments")
+            sf.pp.count_transcripts(sdata)
+            sf.tl.decontaminate(sdata)
+            table = sdata["decontaminated_table"]
+            lineage = pd.Categorical(cells("pancreas")["lineage"].iloc[known.in_cell[table.obs["instance_id"]]])
+            table, codes = table[lineage.notna()], lineage.codes[lineage.notna()]
+            right = measures().named_by_majority(table.obs["cell_type"].to_numpy(), codes)
+            counts = table.layers["before"].toarray(), table.X.toarray()
+            removed, lost = measures().leakage(*counts, codes, table.obsm["spatial"])
+            sizes = table.obs[["cell_type", "contamination_target"]].nunique().tolist()
+            figures = f"{right:.3f} have the lineage, {removed:.3f} removed, {lost:.3f} lost; types, lineages {sizes}"
+            report(f"pancreas, {part}, {source}", figures, "0.88, 0.93, 0.025")
+
+
+def liver_cells():
+    rows = molecules("liver")
+    sdata = SpatialData(points={"transcripts": as_points(rows.assign(cell_id=rows["true_cell"] + 1), "cell_id")})
+    sf.pp.count_transcripts(sdata, cell_column="cell_id")
+    sf.tl.label_cells(sdata, table_key="counts_table")
+    found = sdata["counts_table"].obs["cell_type"]
+    truth = cells("liver")["cell_type"].iloc[found.index.astype(int) - 1].to_numpy(object)
+    right = measures().named_by_majority(found.to_numpy()[truth != "Unknown"], truth[truth != "Unknown"])
+    report("liver, cells with the source's type", f"{right:.3f}, in {found.nunique()} types")
+
+
 def lacking():
     rows, lineage = molecules("pancreas"), pd.Series(true_types("pancreas"))
 
@@ -167,7 +225,8 @@ def reassignment():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (de_novo, pancreas, guided, lacking, stability, domains, reassignment)}
+    parts = de_novo, pancreas, guided, lacking, stability, domains, reassignment
+    parts = {part.__name__: part for part in (*parts, guided_cells, other_references, pancreas_cells, liver_cells)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--pictures", type=Path)

@@ -17,6 +17,9 @@ FOLDERS = {
     "embryo1": "seqfish_embryo1",
     "embryo3": "seqfish_embryo3",
     "starmap": "starmap_mpfc_BZ5",
+    "prime": "xenium_prime",
+    "kidney": "visium_hd_kidney",
+    "liver": "merscope_liver_cancer",
 }
 
 
@@ -50,9 +53,9 @@ def true_types(name, rows=None):
     return column.astype(object).reindex(rows["true_cell"]).to_numpy()
 
 
-def as_points(rows):
+def as_points(rows, *columns):
     """Without the truth."""
-    frame = rows[["x", "y", "gene"]].reset_index(drop=True)
+    frame = rows[["x", "y", "gene", *columns, *rows.columns.intersection(["count"])]].reset_index(drop=True)
     return PointsModel.parse(frame, feature_key="gene", npartitions=1 + len(frame) // 2_000_000)
 
 

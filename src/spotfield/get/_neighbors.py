@@ -70,7 +70,7 @@ def cell_neighborhoods(
     cells = AnnData(obs=obs, obsm={"spatial": np.asarray(table.obsm["spatial"], float)[typed]})
     sq.gr.spatial_neighbors_radius(cells, radius=float(radius))
     with np.errstate(divide="ignore", invalid="ignore"):
-        options = {"n_perms": n_permutations, "seed": as_seed(rng), "show_progress_bar": False, "n_jobs": 1}
-        scores, _ = sq.gr.nhood_enrichment(cells, "type", copy=True, **options)
+        options = {"n_perms": n_permutations, "rng": as_seed(rng), "show_progress_bar": False, "n_jobs": 1}
+        scores = sq.gr.nhood_enrichment(cells, cluster_key="type", copy=True, **options).zscore
     scores[~np.isfinite(scores)] = np.nan
     return pd.DataFrame(scores, types.categories.rename(groupby), types.categories.rename("neighbor"))

@@ -54,7 +54,7 @@ def doublet_rate(
     rows = np.sort(np.random.default_rng(seed).choice(n_vectors, min(n_vectors, _MOST_VECTORS), replace=False))
     counts = sparse.csr_array(result.table.X[rows] * result.params["count_scale"])
     counts = counts[:, _variable_genes(counts)]
-    counts = counts[counts.getnnz(axis=1) > 0]
+    counts = counts[counts.count_nonzero(axis=1) > 0]
     if counts.shape[0] < _FEWEST_VECTORS or counts.shape[1] < 3:
         raise ValueError(
             f"Scrublet needs at least {_FEWEST_VECTORS} maxima and 3 genes; {result.key!r} has {counts.shape[0]} and "
@@ -84,6 +84,6 @@ def doublet_rate(
 
 def _variable_genes(counts: sparse.csr_array) -> np.ndarray:
     """The genes with the highest variance over mean, of those in at least three vectors."""
-    mean, square = (np.asarray(values.mean(axis=0)).ravel() for values in (counts, counts.power(2)))
-    genes = np.flatnonzero((counts.getnnz(axis=0) >= 3) & (square > mean**2))
+    mean, square = (values.mean(axis=0) for values in (counts, counts.power(2)))
+    genes = np.flatnonzero((counts.count_nonzero(axis=0) >= 3) & (square > mean**2))
     return np.sort(genes[np.argsort(mean[genes] - square[genes] / mean[genes], kind="stable")[:_MOST_GENES]])

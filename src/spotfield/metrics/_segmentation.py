@@ -125,7 +125,7 @@ def compare_regions(
     for part in np.flatnonzero(sizes):
         overlap = part - part % len(_PARTS)
         if sizes[overlap]:
-            mean = np.asarray(vectors[edges[overlap] : edges[overlap + 1]].mean(axis=0))
+            mean = vectors[edges[overlap] : edges[overlap + 1]].mean(axis=0)[None]
             own = vectors[edges[part] : edges[part + 1]].toarray()
             quartiles[part] = np.percentile(correlations(own, mean), [50, 25, 75])
     index = pd.MultiIndex.from_product([types.categories, _PARTS], names=["cell_type", "part"])

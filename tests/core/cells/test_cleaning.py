@@ -29,6 +29,12 @@ def kept_share(table, cells, genes, wanted):
     return np.minimum(table.X.toarray()[np.ix_(rows, columns)], wanted).sum() / wanted.sum()
 
 
+def true_types(types, sdata):
+    """By lineage, the true type of most of its cells."""
+    lineages = sdata["decontaminated_table"].obs["contamination_target"]
+    return pd.crosstab(lineages.to_numpy(), types[lineages.index.astype(int)].to_numpy()).idxmax(axis=1)
+
+
 @pytest.fixture(scope="module")
 def tissue():
     return leaning_cells()
@@ -74,7 +80,7 @@ def test_each_cell_and_molecule_is_judged_as_the_truth_has_it(tissue, result):
     shares = pd.Series(foreign).groupby(molecules["cell_id"].to_numpy()).mean()
     assert np.corrcoef(shares[obs.index], obs["contamination"])[0, 1] > 0.85
     main = pd.crosstab(molecules["cell_id"][foreign], origins[foreign]).idxmax(axis=1)[shares > 0.1]
-    assert (obs["contamination_source"][main.index].str[1].astype(int) == main).mean() > 0.8
+    assert (obs["contamination_source"][main.index].map(true_types(types, result)) == main).mean() > 0.8
 
     own = result["decontaminated_transcripts"].compute()["own_probability"].to_numpy()
     assert roc_auc_score(~foreign, own) > 0.95
@@ -86,7 +92,7 @@ def test_the_audit_gives_the_true_shares_by_pair(tissue, result):
     hosts, origins = (types[molecules[column]].to_numpy() for column in ("cell_id", "true_cell"))
     truth = pd.crosstab(hosts, origins, normalize="index").to_numpy()
     audit = sf.metrics.contamination(result)
-    pairs = tuple(audit[side].str[1].astype(int) for side in ("target", "source"))
+    pairs = tuple(audit[side].map(true_types(types, result)).astype(int) for side in ("target", "source"))
     sizes = result["decontaminated_table"].obs["contamination_target"].value_counts()
     large = audit[["target", "source"]].isin(sizes.index[sizes > 50].tolist()).all(axis=1)
     assert large.sum() == 20

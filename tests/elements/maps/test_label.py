@@ -86,7 +86,7 @@ def test_cells_take_their_commonest_type(kind, ndim):
     sdata = stripes(ndim)
     add_cells(sdata, kind)
     sf.tl.label_cells(sdata, table_key="table")
-    assert sdata["table"].obs["cell_type"].astype(object).fillna("").tolist() == ["", "L2/3", "", "a", "a"]
+    assert sdata["table"].obs["cell_type"].tolist() == ["unassigned", "L2/3", "unassigned", "a", "a"]
     assert "domain" not in sdata["table"].obs
 
 

@@ -8,7 +8,7 @@ from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.vectors.groups import label_sums
 
 _SOURCES = 4  # the labels that a label meets most are the only ones it is cleaned of
-_ANCHOR_SHARE = 0.2  # of a source's molecules: enough genes that chance zeros do not decide
+_ANCHOR_SHARE = 0.5  # of a source's molecules: enough genes that chance zeros do not decide
 # A label holds at most this many times a source's share among its neighbours. It is above 1 because a small cell
 # among large ones holds more of them than their number says.
 _MOST_LEAK = 2.0

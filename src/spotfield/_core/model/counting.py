@@ -64,4 +64,4 @@ def with_columns(counts: sparse.csr_array, positions: np.ndarray, n_columns: int
 def scaled(counts: sparse.csr_array, groups: np.ndarray, factors: np.ndarray) -> sparse.csr_array:
     """Counts times a factor by the unit's group and the gene."""
     data = counts.data * factors.astype(np.float32)[np.repeat(groups, np.diff(counts.indptr)), counts.indices]
-    return sparse.csr_array((data, counts.indices, counts.indptr), counts.shape)
+    return sparse.csr_array((data, counts.indices.copy(), counts.indptr), counts.shape)  # SciPy sorts them in place

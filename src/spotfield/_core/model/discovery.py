@@ -10,7 +10,7 @@ from spotfield._core.model.admixture import clean_profiles
 from spotfield._core.model.artefacts import are_free_rna, are_of_fields
 from spotfield._core.model.counting import depths, scaled, totals_by_gene, without_gaps
 from spotfield._core.model.evidence import neighbors_of, ratios_of, relabel
-from spotfield._core.model.known_types import markers_to_look_for, suggest, usual_types
+from spotfield._core.model.known_types import families_of, markers_to_look_for, suggest, usual_types
 from spotfield._core.model.noise import fit_efficiencies, measure_dispersion, measure_drift
 from spotfield._core.model.proposals import look_for, look_inside
 from spotfield._core.model.pruning import prune
@@ -88,10 +88,10 @@ class Fit:
         is_cell |= not is_cell.any()
         pooled, profiles = label_sums(counts, labels), clean_profiles(counts, labels, self.units.touching)
         usual_depths = pooled.sum(axis=1) / sizes
-        self.names = [one.name for one in suggest(profiles, pooled, usual_depths, self.genes, usual_types())]
-        tree = build_tree(pooled, sizes, self.drift, np.array(self.names), is_cell)
+        names = [one.name for one in suggest(profiles, pooled, usual_depths, self.genes, usual_types())]
+        tree = build_tree(pooled, sizes, self.drift, np.array(names), is_cell)
         ratios = self.by_sample(ratios_of(pooled, frequencies(pooled.sum(axis=0) + 0.5)))
-        return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, self.drift)
+        return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families_of(names), self.drift)
 
     def by_sample(self, ratios: np.ndarray) -> np.ndarray:
         """Samples by states by genes, such that each state's frequencies sum to one under the sample's efficiencies."""

@@ -17,11 +17,11 @@ from spotfield._core.vectors.groups import label_sums
 #: The share of the tissue's overall gene frequencies in every state, for strays from other cells.
 STRAY_SHARE = 0.15
 #: Cells of one state differ, so however many molecules a cell has, they count for at most this many independent ones.
-INDEPENDENT_MOLECULES = 35.0
+INDEPENDENT_MOLECULES = 20.0
 _RATIO_PRIOR = 2.0  # the shape of a gamma prior around 1 on a gene's ratio
 _DOUBT = 2.0  # nats against a difference. Without it, the noise of a large panel's many genes drowns the markers
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
-_ELSEWHERE = 0.1  # added to each state's share among a cell's neighbours, since a cell may be unlike them all
+_ELSEWHERE = 6.0  # in a cell's prior, the weight of the whole tissue's types beside that of its neighbours'
 
 
 @kernel(fastmath=True, error_model="numpy")
@@ -109,7 +109,7 @@ def type_cells(
         if neighbors is not None:
             around = np.where(depth[neighbors[rows]] > 0, first[neighbors[rows]], len(kin))
             shares = np.vstack([kin, np.zeros_like(kin[0])])[around].mean(axis=1)
-            scores += np.log(shares + _ELSEWHERE * np.diag(kin))
+            scores += np.log(shares + _ELSEWHERE * overall)
         of_states = softmax(scores, axis=1)
         of_types = of_states @ membership
         chosen = of_types.argmax(axis=1)
@@ -118,6 +118,7 @@ def type_cells(
 
     if neighbors is not None:
         first = by_blocks(lambda rows: evidence(rows).argmax(axis=1), len(depth), len(types))
+        overall = frequencies(kin @ (np.bincount(first[depth > 0], minlength=len(kin)) + 1))
     decided = by_blocks(decide, len(depth), 4 * len(types))
     decided[depth == 0] = -1, -1, np.nan
     return Typing(decided[:, 0].astype(int), decided[:, 1].astype(int), decided[:, 2].astype(np.float32))

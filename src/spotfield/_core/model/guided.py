@@ -7,10 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.model.admixture import clean_profiles
-from spotfield._core.model.counting import depths, totals_by_gene, without_gaps
+from spotfield._core.model.counting import depths, one_hot, totals_by_gene, without_gaps
 from spotfield._core.model.discovery import Fit
 from spotfield._core.model.evidence import log_ratios, ratios_of
-from spotfield._core.model.known_types import families_of
 from spotfield._core.model.pruning import nearest_mixture
 from spotfield._core.model.reference import LEAST_FIT, corrected_for, marker_fit
 from spotfield._core.model.tissue import TissueModel
@@ -25,6 +24,9 @@ SAMPLE_SHARE = 0.35
 #: The held-out gain, in nats a molecule, at which a correction is half made. Another animal's means gain far less.
 _EVEN_GAIN = 0.12
 _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few keeps the reference's profile
+#: What a molecule's evidence for an unknown type counts for. Those were fitted to this slide and the reference's were
+#: not, so they would otherwise take its doubtful cells.
+_UNKNOWN_ODDS = 0.93
 _NEARLY = 0.6  # a `marker_fit` that is this share of another is no worse than it
 #: In chi² a molecule, from the nearest mixture of the reference: a nearer state is never unknown for its misfit.
 _LEAST_MISFIT = 0.1
@@ -106,12 +108,16 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
         fits = marker_fit(found.profiles, found.sizes, means, positions)
         best = fits.max(axis=1)
         is_known = found.is_cell & (best >= LEAST_FIT)
-        is_known &= ~_of_another_family(fits, found.sizes * is_known, families_of(fit.names))
+        is_known &= ~_of_another_family(fits, found.sizes * is_known, found.families)
         # Only states that have a type set the efficiencies, which could otherwise explain any state away.
         given, efficiencies = _with_efficiencies(shared[is_known[states]], means)
         misfits = np.array([_misfit(one, given) for one in label_sums(shared, states)])
         usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
         is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
+        # False calls fall on all genes alike. A state that they explain is poor cells of known types.
+        with_noise = np.vstack([given, np.full(len(positions), 1 / len(positions))])
+        is_noisy = np.array([_misfit(one, with_noise) for one in label_sums(shared, states)]) < misfits / 2
+        is_known |= is_noisy & found.is_cell & is_known.any()
 
         # A unit chooses among the types that fit its state.
         rows, lacking, n_known = is_known[states], np.flatnonzero(~is_known), len(means)
@@ -134,6 +140,9 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
     usual_depths = np.bincount(labels, depths(counts), len(sizes)) / sizes.clip(1)
     is_cell = np.append(np.ones(n_known, bool), found.is_cell[lacking])
     tree = tree_of_profiles(profiles)
-    model = TissueModel(fit.by_sample(seen / overall), profiles, sizes, usual_depths, tree, is_cell, found.drift)
+    ratios = fit.by_sample(seen / overall)
+    ratios[:, n_known:] *= _UNKNOWN_ODDS
+    families = label_sums(one_hot(found.families[states] + 1), labels, len(sizes)).argmax(axis=1) - 1
+    model = TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families, found.drift)
     types = np.append(np.arange(n_known), np.where(unknown < 0, -1, n_known + unknown))
     return Guided(model, types, np.append(np.where(sizes[:n_known] > 0, own_fit, np.nan), unknown_fit), efficiencies)

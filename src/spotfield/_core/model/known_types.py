@@ -91,6 +91,9 @@ class _Evidence:
         )
         # Against uncleaned profiles, since cleaning leaves zeros that any gene would exceed.
         poor = np.quantile(frequencies(seen), 0.25, axis=0, method="lower") + 0.01 / depths.mean()
+        # False calls raise all of a type's rare genes alike.
+        noise = np.median((frequencies(seen) + poor) / poor, axis=1, keepdims=True)
+        poor = poor * np.maximum(noise / np.median(noise), 1)
         molecules, log_folds = clean * depths[:, None], np.log(clean / poor + 1e-9).clip(0)
         level = clean / (_SHOWN_LEVEL * clean.max(axis=0) + 1e-12)
         #: Types by genes, from 0 to 1: how far the gene marks the type.

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.model.branches import level
-from spotfield._core.model.counting import totals_by_gene, without_gaps
+from spotfield._core.model.counting import one_hot, totals_by_gene, without_gaps
 from spotfield._core.model.evidence import Typing, neighbors_of, ratios_of, type_cells
 from spotfield._core.model.known_types import KnownType, Suggestion, suggest
 from spotfield._core.model.tree import lineages_of, tree_of_profiles
@@ -18,21 +18,22 @@ from spotfield._core.vectors.groups import label_sums
 class TissueModel(NamedTuple):
     """Plain arrays, so that a record can hold them."""
 
-    ratios: (
-        np.ndarray
-    )  #: samples by states by genes: a state's gene frequencies as it lies in tissue, over the tissue's
+    #: Samples by states by genes: a state's gene frequencies as it lies in tissue, over the tissue's.
+    ratios: np.ndarray
     profiles: np.ndarray  #: states by genes: gene frequencies, cleaned of what the neighbours leak
     sizes: np.ndarray  #: by state: its units
     depths: np.ndarray  #: by state: the molecules of its usual unit
     tree: np.ndarray  #: a SciPy linkage, whose branches under a height of 1 are the types
     is_cell: np.ndarray  #: by state: false for free RNA and noise
+    families: np.ndarray  #: by state: that of its suggested name, from `families_of`
     drift: float = 0.0  #: from `measure_drift`
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> TissueModel:
         """Earlier formats lack some parts."""
         n_states = len(stored["profiles"])
-        parts = {"depths": np.full(n_states, 100.0), "is_cell": np.ones(n_states, bool), "drift": 0.0, **stored}
+        parts = {"depths": np.full(n_states, 100.0), "is_cell": np.ones(n_states, bool), "drift": 0.0}
+        parts |= {"families": np.full(n_states, -1), **stored}
         return cls(**{name: np.asarray(parts[name])[()] for name in cls._fields})
 
     @classmethod
@@ -45,7 +46,8 @@ class TissueModel(NamedTuple):
         ratios = ratios_of(pooled, frequencies(totals_by_gene(counts) + 0.5))[None].astype(np.float32)
         profiles = frequencies(pooled).astype(np.float32)
         usual = pooled.sum(axis=1) / sizes.clip(1)
-        return cls(ratios, profiles, sizes, usual, tree_of_profiles(profiles), np.ones(len(sizes), bool))
+        parts = {"ratios": ratios, "profiles": profiles, "sizes": sizes, "depths": usual}
+        return cls.from_dict({**parts, "tree": tree_of_profiles(profiles)})
 
     @property
     def n_types(self) -> int:
@@ -74,7 +76,8 @@ class Typed(NamedTuple):
     def of(cls, model: TissueModel, types: np.ndarray, spread: float = 1.0) -> Typed:
         """`spread` scales how far apart lineages must be."""
         sizes = np.bincount(types + 1, model.sizes)[1:]
-        return cls(model, types, lineages_of(model.by_type(model.profiles, types), sizes, spread))
+        families = model.by_type(one_hot(model.families + 1).toarray(), types).argmax(axis=1) - 1
+        return cls(model, types, lineages_of(model.by_type(model.profiles, types), sizes, families, spread))
 
     @property
     def state_lineages(self) -> np.ndarray:

@@ -14,7 +14,7 @@ _DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.25, 0.05
 _WITHIN_A_CELL = 0.08
 _SAME_NAME = 0.6  # what the distance between two states counts for if they have the same suggested name
 #: Lineages are this far apart in chi² a molecule or, in a tissue of near relatives, this share of its usual distance.
-_LINEAGES_APART, _USUAL_SHARE = 2.6, 0.65
+_LINEAGES_APART, _USUAL_SHARE = 3.0, 0.75
 
 
 def _distances(profiles: np.ndarray) -> np.ndarray:
@@ -64,14 +64,20 @@ def tree_of_profiles(profiles: np.ndarray) -> np.ndarray:
     return linkage(_distances(profiles)[np.triu_indices(len(profiles), 1)], "average")
 
 
-def lineages_of(profiles: np.ndarray, sizes: np.ndarray, spread: float) -> np.ndarray:
-    """Each type's lineage, from their clean profiles. Lineages differ enough to tell one's molecules in another."""
+def lineages_of(profiles: np.ndarray, sizes: np.ndarray, families: np.ndarray, spread: float) -> np.ndarray:
+    """Each type's lineage, from their clean profiles. Lineages differ enough to tell one's molecules in another.
+
+    Types of different known `families` are never one lineage, though what they are left with of the same neighbours
+    may make them alike.
+    """
     if len(profiles) < 2:
         return np.zeros(len(profiles), int)
-    pairs = np.triu_indices(len(sizes), 1)
-    usual = np.average(_distances(profiles)[pairs], weights=np.sqrt(np.outer(sizes, sizes))[pairs] + 1e-9)
-    branches = fcluster(tree_of_profiles(profiles), spread * min(_LINEAGES_APART, _USUAL_SHARE * usual), "distance") - 1
-    return number_by_size(branches, weights=sizes + 1e-9)
+    pairs = first, second = np.triu_indices(len(sizes), 1)
+    distances = _distances(profiles)[pairs]
+    usual = np.average(distances, weights=np.sqrt(np.outer(sizes, sizes))[pairs] + 1e-9)
+    distances[(families[first] != families[second]) & (np.minimum(families[first], families[second]) >= 0)] = 1e6
+    apart = spread * min(_LINEAGES_APART, _USUAL_SHARE * usual)
+    return number_by_size(fcluster(linkage(distances, "average"), apart, "distance") - 1, weights=sizes + 1e-9)
 
 
 def types_apart(merges: np.ndarray, profiles: np.ndarray, sizes: np.ndarray, min_bits: float) -> int:

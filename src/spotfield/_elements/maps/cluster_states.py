@@ -84,7 +84,8 @@ class CuratedStates:
             tree = with_leaves(states.tree, n_more)
             usual, is_cell = np.append(states.depths, more.depths), np.append(states.is_cell, more.is_cell)
             profiles = np.vstack([states.profiles, more.profiles])
-            states = TissueModel(ratios, profiles, sizes, usual, tree, is_cell, states.drift)
+            families = np.append(states.families, more.families)
+            states = TissueModel(ratios, profiles, sizes, usual, tree, is_cell, families, states.drift)
             types = np.append(types, _commonest(groups.codes, extra, n_more, np.ones(len(rows))))
         return cls(states, list(groups.categories), types)
 

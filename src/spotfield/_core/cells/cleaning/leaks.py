@@ -24,6 +24,10 @@ _PRIOR_MOLECULES = 10.0  # that a pair's rates, or a gene's own share, must outw
 _MOST_MOBILE = 1.5  # how many times more or less readily than others a gene may leak
 # Remnants are judged on most of a source's molecules, once the rates have nearly settled.
 _ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
+#: A lineage that always has the same neighbours could as well own their genes, and EM drifts that way. So it keeps at
+#: most this share of a gene that admixture explains and that another lineage has this many times as often,
+_MOST_KEPT, _FOREIGN_FOLD = 0.3, 2.5
+_SURE_RATE = 0.1  # if the usual near rate shows that the slide has leaks at all. It is 0.5 to 0.9 in real tissue
 _LEAST_OWN = 0.001  # of any gene's count
 # A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
 _RESPONSE = 2.0
@@ -112,20 +116,23 @@ def _add_to_tally(
         at += lengths[cell]
 
 
-def _first_profiles(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
-    """As clean as they can be. From the raw ones, EM takes far longer to empty a leaked marker."""
+def _shares_met(exposed: Exposed, n_lineages: int) -> np.ndarray:
+    """Targets by sources: the share of the surroundings."""
     pairs = np.repeat(exposed.lineage, SOURCES), exposed.sources.ravel()
-    met = sparse.coo_array(((exposed.far * exposed.lengths[:, None]).ravel(), pairs), (len(raw),) * 2).toarray()
-    rows = np.bincount(exposed.lineage, exposed.lengths, len(raw))
-    return without_admixture(raw, met / np.maximum(rows, 1)[:, None])
+    met = sparse.coo_array(((exposed.far * exposed.lengths[:, None]).ravel(), pairs), (n_lineages,) * 2).toarray()
+    rows = np.bincount(exposed.lineage, exposed.lengths, n_lineages)
+    return met / np.maximum(rows, 1)[:, None]
 
 
 class _Fit:
     """The state of EM."""
 
     def __init__(self, exposed: Exposed, raw: np.ndarray) -> None:
-        self.raw, self.profiles = raw, _first_profiles(exposed, raw)
+        # As clean as they can be. From the raw ones, EM takes far longer to empty a leaked marker.
+        self.raw, self.profiles = raw, without_admixture(raw, _shares_met(exposed, len(raw)))
         self.responses = np.zeros_like(raw)
+        is_foreign = (self.profiles < _MOST_KEPT * raw) & (raw.max(axis=0) > _FOREIGN_FOLD * raw)
+        self.ceilings = np.where(is_foreign, _MOST_KEPT * raw, 1)
         self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
         self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
         self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
@@ -145,6 +152,8 @@ class _Fit:
         self.profiles = frequencies(self.raw * np.maximum(1 - foreign, _LEAST_OWN))
         if remnants:
             self.profiles = _without_remnants(self.profiles, leaks.leaking, shares, _LEAST_OWN * self.raw)
+        if remnants and self.usual[0] > _SURE_RATE:
+            self.profiles = frequencies(np.minimum(self.profiles, self.ceilings))
         self.responses = _responses(with_neighbors, leaks.leaking, predicted.sum(axis=2))
         mobility = _reshaped(self.mobility, moved.sum(axis=0), predicted.sum(axis=(0, 2)) @ leaks.leaking)
         self.mobility = mobility.clip(1 / _MOST_MOBILE, _MOST_MOBILE)

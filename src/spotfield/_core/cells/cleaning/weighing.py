@@ -9,6 +9,8 @@ from spotfield._core.runtime.kernels import kernel
 # How far one cell's log odds of a source may differ from its pair's, and change with each unit of height.
 _LEVEL_SPREAD, _TILT_SPREAD = 1.0, 1.5
 _NEWTON_STEPS = 3
+#: A cell has a programme of its own if it holds this many times the usual leak of a source, plus these molecules.
+_PROGRAMME_FOLD, _PROGRAMME_MOLECULES = 4.0, 10.0
 _CELL_RESPONSE = 3.0  # in one cell, a gene at this many times its part of the leak is the cell's own
 _MARKER_FOLD = 2.0  # nor is a gene taken for a leak if the cell's lineage has it this many times as often as the source
 
@@ -51,6 +53,26 @@ def _adapt(odds: np.ndarray, ratios: np.ndarray, weights: np.ndarray, heights: n
 
 
 @kernel(fastmath=True)
+def _expected_molecules(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """By source, those that leaked into one cell, before a look at their genes."""
+    expected = np.zeros(SOURCES, np.float32)
+    for row, weight in enumerate(weights):
+        total = np.float32(1) + odds[row].sum()
+        for slot in range(odds.shape[1]):
+            expected[slot] += weight * odds[row, slot] / total
+    return expected
+
+
+@kernel(fastmath=True)
+def _spare_programmes(foreign: np.ndarray, weights: np.ndarray, usual: np.ndarray) -> None:
+    """A cell with far more of a source than `usual` at its distance has that programme itself, and loses the usual."""
+    for slot in range(SOURCES):
+        found = (weights * foreign[:, slot]).sum()
+        if found > _PROGRAMME_FOLD * usual[slot] + _PROGRAMME_MOLECULES:
+            foreign[:, slot] *= usual[slot] / found
+
+
+@kernel(fastmath=True)
 def _spare_excess(
     foreign: np.ndarray,
     genes: np.ndarray,
@@ -82,7 +104,7 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
     raw, profiles, leaking, responses, rates, by_height = leaks
     foreign, at = np.zeros(near.shape, np.float32), 0
-    found, expected = np.zeros(profiles.shape[1], np.float32), np.zeros(SOURCES, np.float32)
+    found = np.zeros(profiles.shape[1], np.float32)
     for cell, target in enumerate(lineages):
         first, at, n_sources = at, at + lengths[cell], count_sources(far, cell)
         odds, ratios = np.empty((at - first, n_sources), np.float32), np.empty((at - first, n_sources), np.float32)
@@ -92,19 +114,19 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
                 odds[row - first, slot] = exposure * by_height[height_bin(heights[row])]
                 arriving = leaking[source, genes[row]] + responses[target, genes[row]]
                 ratios[row - first, slot] = arriving / profiles[target, genes[row]]
+        usual = _expected_molecules(odds, weights[first:at])
         _adapt(odds, ratios, weights[first:at], heights[first:at])
 
-        expected[:] = 0
         for row in range(first, at):
-            gene, before, after = genes[row], np.float32(1), np.float32(1)
+            gene, after = genes[row], np.float32(1)
             for slot in range(n_sources):
-                before += odds[row - first, slot]
                 after += odds[row - first, slot] * ratios[row - first, slot]
             for slot, source in enumerate(sources[cell, :n_sources]):
-                expected[slot] += weights[row] * odds[row - first, slot] / before
                 if raw[target, gene] <= _MARKER_FOLD * raw[source, gene]:
                     ratio = leaking[source, gene] / profiles[target, gene]
                     foreign[row, slot] = odds[row - first, slot] * ratio / after
 
+        _spare_programmes(foreign[first:at], weights[first:at], usual)
+        expected = _expected_molecules(odds, weights[first:at])
         _spare_excess(foreign[first:at], genes[first:at], weights[first:at], expected, sources[cell], leaking, found)
     return foreign
