@@ -37,11 +37,12 @@ from spotfield._core.cells import missed, network, reassign
 from spotfield._core.cells.assignment import SCORE, Assignment
 from spotfield._core.cells.blocks import views
 from spotfield._core.cells.features import OF_BLOCK, OF_DISTANCE
-from spotfield._core.cells.slide_model import fit_slide
+from spotfield._core.cells.slide_model import slide_model
 from spotfield._core.geometry.hulls import reach_of
 from spotfield._core.geometry.stars import outlines_of
 from spotfield._core.runtime.tasks import run
 from spotfield._elements.points.slide import Slide
+from spotfield._elements.segmentation.given_types import model_for
 from spotfield._elements.segmentation.segments import Segments
 
 #: Molecules drawn from each kind of slide. This is their weight in the fit.
@@ -219,7 +220,7 @@ class Block(NamedTuple):
 
 
 def read(known):
-    """The slide as `tl.sparcle` sees it. In 3D a segment is its molecules, as a polygon has no depth."""
+    """The slide and model of `tl.sparcle`. In 3D a segment is its molecules, as a polygon has no depth."""
     sdata, keys, column = known.sdata(), ["segments"] if len(known.segments) else [], None
     if "z" in known.rows:
         rows = known.rows[["x", "y", "z", "gene"]].reset_index(drop=True)
@@ -229,12 +230,13 @@ def read(known):
         sdata, Slide(sdata, None, ndim=2 + ("z" in known.rows), microns_per_unit=1), keys, column, exact=True
     )
     ids = segments.names.astype(int).to_numpy()
-    return segments, ids - 1 if column else known.in_cell[ids]
+    typed = model_for(sdata, segments, None, None, 0).on(segments.tiles.genes)
+    model = slide_model(segments.tiles, segments.cells, typed, None, None)
+    return segments, model, ids - 1 if column else known.in_cell[ids]
 
 
 def blocks_of(kind, known):
-    segments, in_cell = read(known)
-    model = fit_slide(segments.tiles, segments.cells, None, None, 0)
+    segments, model, in_cell = read(known)
     for view in run(views(segments.tiles, segments.cells, model.reach + reassign.MARGIN)):
         if len(view.cell) and view.core.any():
             assignment = reassign.start(view, model)
@@ -333,9 +335,8 @@ def fit_score(blocks, rng):
 
 def seeds_of(known):
     """The features of the seeds of `tl.find_cells`, and whether each is the first in a cell that has no segment."""
-    segments, in_cell = read(known)
+    segments, model, in_cell = read(known)
     tiles, rows = segments.tiles, known.rows
-    model = fit_slide(tiles, segments.cells, None, None, 0)
     model = model if len(in_cell) else model._replace(reach=12.0)
     middles = rows.groupby("true_cell")[["x", "y"]].mean()
     for view in run(views(tiles, segments.cells, model.reach + reassign.MARGIN)):

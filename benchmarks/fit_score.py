@@ -24,7 +24,7 @@ from spotfield._core.type_map.block_likelihood import BlockMapper
 from spotfield._elements.maps.fields import find_field
 
 SAMPLE = 30_000
-RIDGE = 1e-5  # a sign has one value a slide, and slides are few
+RIDGE = 1e-5  # two signs have one value a slide, and slides are few
 EMBRYO_WEIGHT = 4  # it alone has real molecules' places, and a reference from elsewhere
 
 
@@ -73,7 +73,9 @@ def signs_and_outcomes(rows, means, sharpen):
     field, table = find_field(sdata, "density"), sdata["cell_types_table"]
     tiles, grid, model = field.open(sdata)[1], field.grid, table.uns["spotfield"]["model"]
     tissue, types = model["tissue"], model["state_types"]
-    signatures = likelihood.Signatures(tiles.genes, tissue["ratios"][0], types, drift=tissue["drift"])
+    signatures = likelihood.Signatures(
+        tiles.genes, tissue["ratios"][0], types, 1.0, tissue["drift"], tissue["dispersion"]
+    )
     recipe, evidence = likelihood.prepare(tiles, grid, field.bandwidth, signatures, sharpen=sharpen)
     side, mapper = likelihood.block_side(grid, recipe), BlockMapper(grid, recipe, evidence)
     height, width = (-(-length // side) * side for length in grid.shape)
@@ -87,7 +89,7 @@ def signs_and_outcomes(rows, means, sharpen):
     states, *signs = (Raster(grid, layer).at(rows[["x", "y"]].to_numpy(float)) for layer in found)
     labelled, states = states > 0, states.astype(int) - 1
     of_states = calibration.state_signs(
-        signatures.ratios * tiles.gene_totals, types, tiles.crowding(), signatures.drift
+        signatures.ratios * tiles.gene_totals, types, tiles.crowding(), *signatures[-2:]
     )
     right = table.obs["cell_type"].to_numpy()[types[states]] == rows.truth.to_numpy()
     return np.column_stack([of_states[states], *signs])[labelled], right[labelled]
@@ -103,8 +105,8 @@ def fit(signs, right, importance):
         score = probability(weights, signs).clip(1e-6, 1 - 1e-6)
         return -importance @ np.log(np.where(right, score, 1 - score)) / importance.sum() + RIDGE * weights @ weights
 
-    # Separation can only make a state surer, and drift less sure.
-    bounds = [(None, None), (0, None), (None, 0)] + [(None, None)] * (signs.shape[1] - 2)
+    # Separation can only make a state surer, and drift and dispersion less sure.
+    bounds = [(None, None), (0, None), (None, 0), (None, 0)] + [(None, None)] * (signs.shape[1] - 3)
     start = np.r_[2.0, np.zeros(signs.shape[1])]
     return minimize(loss, start, method="L-BFGS-B", bounds=bounds).x
 

@@ -60,6 +60,8 @@ def verdict(population, name):
     if pd.isna(name):
         return "none"
     right = RIGHT_NAMES[population]
+    if (right, name) == ("regulatory T cell", "CD4 T cell"):  # they are such, though the table has them side by side
+        return "broader"
     return "right" if right in ancestry(name) else "broader" if name in ancestry(right) else "wrong"
 
 
@@ -72,7 +74,7 @@ def score(label, prefix="", with_cells=False):
         if with_cells and "true_cell" in rows:
             sdata = tissues.as_sdata(seen)
             sdata["transcripts"] = tissues.as_points(seen.assign(cell_id=seen["true_cell"] + 1), "cell_id")
-            sf.tl.ssam(sdata, cell_column="cell_id")
+            sf.tl.ssam(sdata, cell_column="cell_id", microns_per_unit=1)
         else:
             sdata = mapped(seen)
         rows = rows[hidden]

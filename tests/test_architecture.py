@@ -16,7 +16,7 @@ ROOMS = [
     "_errors",
     "_settings",
     *(f"_core.{name}" for name in ("runtime", "geometry", "molecules", "field", "vectors", "model")),
-    *(f"_core.{name}" for name in ("type_map", "domains", "cells", "simulate")),
+    *(f"_core.{name}" for name in ("type_map", "domains", "cells", "paper", "simulate")),
     *(f"_elements.{name}" for name in ("store", "points", "maps", "references", "segmentation", "views")),
     *("pp", "tl", "get", "metrics", "_report", "pl", "io", "datasets", "_cli"),
 ]

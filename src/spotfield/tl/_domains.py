@@ -13,7 +13,7 @@ from spotfield._core.domains.partition import DomainOptions, find_domains, renum
 from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_positive
 from spotfield._elements.maps.class_maps import label_dtype, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, derived_record, provenance, read_classes, spacing
-from spotfield._elements.maps.domain_maps import as_found, count_types, store_domains
+from spotfield._elements.maps.domain_maps import as_found, count_types, read_states, store_domains
 from spotfield._elements.maps.edits import Edits, Merges, Name, as_names
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.fingerprints import fingerprint_of
@@ -115,7 +115,11 @@ def domains(
     for source, array in zip(sources, classes, strict=True):
         if not array.any():
             raise ValueError(f"No pixel of {source!r} has a cell type. Map the cell types with lower thresholds.")
-    painted, pixels = find_domains(classes, [spacing(one) for one in maps], len(types), options, seed)
+    of_classes = np.eye(len(types) + 1, dtype=np.int64)
+    if flavor != "paper" and (states := read_states(sdata, maps, types)):
+        classes, of_classes = states[0], of_classes[states[1]]
+    painted, pixels = find_domains(classes, [spacing(one) for one in maps], len(of_classes) - 1, options, seed)
+    pixels = pixels @ of_classes
     names = [str(number + 1) for number in range(pixels.shape[1])]
     if n_domains and len(names) < n_domains:
         logger.info(f"{_STEP}: only {len(names)} of the {n_domains} domains differ enough to be kept apart")

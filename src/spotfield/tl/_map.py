@@ -14,9 +14,9 @@ from spotfield._core.model.guided import SAMPLE_SHARE, as_given, guide
 from spotfield._core.model.reference import LEAST_FIT
 from spotfield._core.model.tissue import Typed
 from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.paper.correlation_map import correlation_map
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.checks import as_seed, check_choice, listed
-from spotfield._core.type_map.correlation import correlation_map
 from spotfield._core.type_map.likelihood import Signatures, likelihood_map
 from spotfield._core.vectors.markers import marker_texts
 from spotfield._core.vectors.normalization import Normalization
@@ -309,7 +309,8 @@ def _classify(
     """States or, by correlation, types; and their scores."""
     place, legend, model = (tiles, field.grid, field.bandwidth), found.legend, found.model
     if states is not None:
-        signatures = Signatures(legend.genes, states.model.ratios[0], states.types, found.fits, states.model.drift)
+        noise = states.model.drift, states.model.dispersion
+        signatures = Signatures(legend.genes, states.model.ratios[0], states.types, found.fits, *noise)
         return likelihood_map(*place, signatures, sharpen=sharpen, dtype=label_dtype(len(states.types)))
     return correlation_map(
         *place,

@@ -8,10 +8,12 @@ import pandas as pd
 import pyarrow as pa
 from spatialdata import SpatialData
 
-from spotfield._core.cells import reassign, sparcle_paper
+from spotfield._core.cells import reassign
 from spotfield._core.cells.blocks import SEGMENTED, count_segmented
 from spotfield._core.cells.slide_model import slide_model
 from spotfield._core.geometry.stars import outlines_of
+from spotfield._core.paper import sparcle as sparcle_paper
+from spotfield._core.paper import sparcle_slide
 from spotfield._core.runtime.checks import as_seed, check_choice, check_positive
 from spotfield._core.runtime.cores import on_cores
 from spotfield._core.runtime.memory import release_freed
@@ -166,7 +168,9 @@ def sparcle(
         types = types if reference is None else given_types.from_reference(reference, counts)
     codes = None if types is None else types.codes
     if flavor == "paper":
-        totals = reassign.published(tiles, cells, codes, counts, segments.centres(counts, totals.heights), **options)
+        totals = sparcle_slide.published(
+            tiles, cells, codes, counts, segments.centres(counts, totals.heights), **options
+        )
     else:
         named = given_types.model_for(sdata, segments, labels_key, types, options["seed"])
         model = slide_model(tiles, cells, named.on(tiles.genes), codes, options["reach"])

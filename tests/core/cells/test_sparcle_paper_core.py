@@ -3,8 +3,8 @@ import pytest
 from scipy import sparse, special, stats
 from sklearn.metrics import adjusted_rand_score
 
-from spotfield._core.cells import sparcle_paper
-from spotfield._core.cells.sparcle_paper import assign_molecules, fit_clusters
+from spotfield._core.paper import sparcle as sparcle_paper
+from spotfield._core.paper.sparcle import assign_molecules, fit_clusters
 
 
 def tissue(ndim=2, n_genes=12, seed=0):

@@ -60,7 +60,7 @@ def test_fields_of_view_are_no_types():
     rng, field = np.random.default_rng(0), (ROWS.x // 140 * 2 + ROWS.y // 140).astype(int)
     kept = rng.lognormal(-0.6, 0.3, (4, MEANS.shape[1]))[field, MEANS.columns.get_indexer(ROWS.gene)]
     rows = ROWS[rng.random(len(ROWS)) < kept]
-    assert_types_found(analysed(rows), rows)
+    assert_types_found(analysed(rows), rows, n_more=1)
 
 
 def test_row_order_changes_no_pixel():

@@ -62,13 +62,19 @@ class Bins:
         axes = np.ix_(*(np.arange(-r, r + 1) * side for r, side in zip(reach, self.size, strict=True)))
         return axes[0] ** 2 + axes[1] ** 2 + axes[2] ** 2 <= radius**2 * (1 + 1e-6)
 
-    def without_debris(self, width: float) -> Bins:
-        """Without the bins around which, within about `width` µm, far less is labelled than in the usual tissue."""
+    def without_debris(self, width: float, gap: float) -> Bins:
+        """Without the bins around which, within about `width` µm, far less is labelled than in the usual tissue.
+
+        Those that tissue encloses stay: they are neuropil or stroma with few cells, and no glass.
+        """
         labelled, image = self.counts.sum(axis=1), np.zeros(self.shape, np.float32)
         image.flat[self.keys] = labelled
         around = ndimage.gaussian_filter(image, width / np.array(self.size)).flat[self.keys]
         usual = np.quantile(around, 0.5, weights=labelled, method="inverted_cdf")
-        kept = np.flatnonzero(around >= _DEBRIS * usual)
+        tissue = self._only(around >= _DEBRIS * usual).closed(gap).rows >= 0
+        return self._only(ndimage.binary_fill_holes(tissue, axes=(1, 2)).flat[self.keys])
+
+    def _only(self, kept: np.ndarray) -> Bins:
         return replace(self, keys=self.keys[kept], counts=self.counts[kept])
 
     def closed(self, radius: float) -> Bins:

@@ -45,7 +45,7 @@ def find_domains(
     """
     binned = [count_bins(one, n_types, size, options.step) for one, size in zip(maps, pixel_sizes, strict=True)]
     if options.flavor != "paper":
-        binned = [bins.without_debris(options.radius / 5) for bins in binned]
+        binned = [bins.without_debris(options.radius / 5, options.radius / 2) for bins in binned]
     binned = [bins.closed(options.radius / 2) for bins in binned]
     rng = np.random.default_rng(seed)
     with serial_blas():

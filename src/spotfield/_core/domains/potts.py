@@ -20,7 +20,9 @@ _STRAY_SHARE = 0.2
 # Evidence is a density power divergence. The log-likelihood, its limit at 0, lets a domain grow into any neighbour
 # whose types it tolerates better than the neighbour tolerates its own.
 _POWER = 0.4
-_PACKING_WEIGHT = 0.6
+_PACKING_WEIGHT = 1.0
+# A bin votes by this power of its cells. By their number, a dense layer would outvote its sparse neighbours.
+_VOTER_POWER = 0.75
 # Nats that a border costs for each cell along it, and that a domain costs.
 _BORDER_COST, _DOMAIN_COST = 0.5, 20.0
 # Where types are mixed at random, borders still wind their way to some gain. Both costs then rise by this factor.
@@ -57,7 +59,7 @@ class _MeanField:
         self.overall = tissue.cells.sum(axis=0, dtype=float) / tissue.cells.sum(dtype=float)
         self.membership = _one_hot(np.unique(labels, return_inverse=True)[1])
         self.scores = self.membership.copy()
-        self.voters = tissue.density[:, None] + np.float32(0.01) * tissue.density.mean()
+        self.voters = (tissue.density[:, None] + np.float32(0.01) * tissue.density.mean()) ** _VOTER_POWER
         self.turnout = tissue.smooth(self.voters, _VOTE)
         # Evidence grows with the root of the cells seen, which keeps its noise the same in dense and sparse tissue.
         # The half cell added keeps a lone cell from outvoting its surroundings.

@@ -91,7 +91,8 @@ class Fit:
         names = [one.name for one in suggest(profiles, pooled, usual_depths, self.genes, usual_types())]
         tree = build_tree(pooled, sizes, self.drift, np.array(names), is_cell)
         ratios = self.by_sample(ratios_of(pooled, frequencies(pooled.sum(axis=0) + 0.5)))
-        return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families_of(names), self.drift)
+        noise = self.drift, float(measure_dispersion(counts, labels) @ frequencies(pooled.sum(axis=0)))
+        return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families_of(names), *noise)
 
     def by_sample(self, ratios: np.ndarray) -> np.ndarray:
         """Samples by states by genes, such that each state's frequencies sum to one under the sample's efficiencies."""

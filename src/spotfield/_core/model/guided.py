@@ -27,6 +27,7 @@ _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few
 #: What a molecule's evidence for an unknown type counts for. Those were fitted to this slide and the reference's were
 #: not, so they would otherwise take its doubtful cells.
 _UNKNOWN_ODDS = 0.93
+_PURE = 0.5  # the share of its own type in the mixture that is nearest to a type's cells
 _NEARLY = 0.6  # a `marker_fit` that is this share of another is no worse than it
 #: In chi² a molecule, from the nearest mixture of the reference: a nearer state is never unknown for its misfit.
 _LEAST_MISFIT = 0.1
@@ -92,6 +93,13 @@ def _misfit(pooled: np.ndarray, given: np.ndarray) -> float:
     return float(((own - mixed) ** 2 - own / total) @ (1 / ((own + mixed) / 2 + floor)))
 
 
+def _purities(profiles: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """By type: 1, or less if its cells are rather a mixture of the other types, as noise is."""
+    floor = 0.1 * given.mean(axis=0) + 1e-6
+    shares = [nearest_mixture(own, given, floor)[row] for row, own in enumerate(frequencies(profiles))]
+    return np.minimum(np.array(shares) / _PURE, 1)
+
+
 def _of_another_family(fits: np.ndarray, sizes: np.ndarray, families: np.ndarray) -> np.ndarray:
     """By state: whether the type that fits it best is mostly of another family, as myoepithelium is of no stroma."""
     nearest, votes = fits.argmax(axis=1), np.zeros((fits.shape[1], families.max() + 2))
@@ -133,7 +141,7 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
         profiles = seen.astype(np.float32)
         has_cells = sizes * depths(counts).mean() > _REFERENCE_MOLECULES
         profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
-        own_fit = np.diag(marker_fit(profiles, sizes, means, positions))
+        own_fit = np.diag(marker_fit(profiles, sizes, means, positions)) * _purities(seen[:n_known, positions], given)
     weights = found.sizes[lacking, None]
     unknown = number_by_size(without_gaps(found.types()[lacking]), weights=weights[:, 0])
     unknown_fit = label_sums(best[lacking, None] * weights, unknown) / label_sums(weights, unknown)
@@ -143,6 +151,6 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
     ratios = fit.by_sample(seen / overall)
     ratios[:, n_known:] *= _UNKNOWN_ODDS
     families = label_sums(one_hot(found.families[states] + 1), labels, len(sizes)).argmax(axis=1) - 1
-    model = TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families, found.drift)
+    model = TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families, found.drift, found.dispersion)
     types = np.append(np.arange(n_known), np.where(unknown < 0, -1, n_known + unknown))
     return Guided(model, types, np.append(np.where(sizes[:n_known] > 0, own_fit, np.nan), unknown_fit), efficiencies)

@@ -39,7 +39,9 @@ def measure_drift(counts: sparse.csr_array, labels: np.ndarray, places: np.ndarr
     # The sum of (a - m p)(b - n p) by state and gene, multiplied out so that it stays sparse.
     products = label_sums(a * b, states, len(pooled))
     products -= label_sums(a * n[:, None] + b * m[:, None], states, len(pooled)) * profiles
-    products += np.bincount(states, m * n, len(pooled))[:, None] * profiles**2
+    # The second term makes up for a mean that was taken from these very units.
+    squares = profiles**2 + profiles / pooled.sum(axis=1, keepdims=True).clip(1)
+    products += np.bincount(states, m * n, len(pooled))[:, None] * squares
     total = (products / (profiles + 0.1 * frequencies(pooled.sum(axis=0) + 0.5))).sum()
     return max(float(total / max(m @ n, 1e-9)), 0.0)
 

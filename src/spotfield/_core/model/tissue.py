@@ -27,12 +27,13 @@ class TissueModel(NamedTuple):
     is_cell: np.ndarray  #: by state: false for free RNA and noise
     families: np.ndarray  #: by state: that of its suggested name, from `families_of`
     drift: float = 0.0  #: from `measure_drift`
+    dispersion: float = 1.0  #: from `measure_dispersion`, for the usual molecule's gene
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> TissueModel:
         """Earlier formats lack some parts."""
         n_states = len(stored["profiles"])
-        parts = {"depths": np.full(n_states, 100.0), "is_cell": np.ones(n_states, bool), "drift": 0.0}
+        parts = {"depths": np.full(n_states, 100.0), "is_cell": np.ones(n_states, bool), **cls._field_defaults}
         parts |= {"families": np.full(n_states, -1), **stored}
         return cls(**{name: np.asarray(parts[name])[()] for name in cls._fields})
 

@@ -9,7 +9,7 @@ from spotfield._core.vectors.groups import label_sums, number_by_size
 
 #: Types differ more than one state does from place to place: by this share of the drift or by this much at most,
 #: weighed as in `build_tree`.
-_DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.25, 0.05
+_DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.28, 0.05
 #: And they differ by this chi² a molecule, which the nucleus and the cytoplasm of one cell do not.
 _WITHIN_A_CELL = 0.08
 _SAME_NAME = 0.6  # what the distance between two states counts for if they have the same suggested name

@@ -19,12 +19,15 @@ from spotfield._core.runtime.threads import serial_blas
 #: `lead` is that of the pixel's type over the best other, and `support` the type's under the wide kernel.
 PIXEL_SIGNS = {True: ("lead", "support"), False: ("lead",)}
 #: `separation` is how well a cell's molecules tell a state from the nearest state of another type. `drift` is how
-#: far the slide's states differ from place to place.
-STATE_SIGNS = ("constant", "separation", "drift")
+#: far the slide's states differ from place to place, and `dispersion` how far from cell to cell.
+STATE_SIGNS = ("constant", "separation", "drift", "dispersion")
 
 _EIGHT_BITS = np.uint32(0xFFFF8000)  # of a float's digits. The others are noise, and would triple a stored score
 _CELL_AREA = 100.0  # µm²
-_MOST_FITTED = 0.3  # the largest drift of a slide in the fit, past which nothing is known
+_MOST_FITTED, _MOST_DISPERSED = (
+    0.3,
+    4.0,
+)  # the largest drift and dispersion of a slide in the fit, past which nothing is known
 SOUND_FIT = 0.45  # a type that has less of its cells' markers may be the wrong name for them
 
 
@@ -33,13 +36,17 @@ def _weights() -> dict[str, dict[str, float]]:
     return json.loads(files(__package__).joinpath("calibration.json").read_text(encoding="utf-8"))
 
 
-def state_signs(profiles: np.ndarray, types: np.ndarray, crowding: float, drift: float) -> np.ndarray:
+def state_signs(
+    profiles: np.ndarray, types: np.ndarray, crowding: float, drift: float, dispersion: float
+) -> np.ndarray:
     """States by `STATE_SIGNS`, from their gene counts on any scale."""
     roots = np.sqrt(frequencies(profiles.astype(np.float32)))
     with serial_blas():
         nats = 4 * (1 - roots @ roots.T) * crowding * _CELL_AREA
     separation = np.log(np.where(types[:, None] == types, np.inf, nats).min(axis=1).clip(0.3, 100))
-    return np.column_stack(np.broadcast_arrays(1.0, separation, min(drift, _MOST_FITTED)))
+    return np.column_stack(
+        np.broadcast_arrays(1.0, separation, min(drift, _MOST_FITTED), np.log(min(dispersion, _MOST_DISPERSED)))
+    )
 
 
 def one_pass_signs(found: np.ndarray, to_nats: float) -> np.ndarray:

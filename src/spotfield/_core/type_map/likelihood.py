@@ -33,6 +33,7 @@ class Signatures(NamedTuple):
     types: np.ndarray  #: by state
     fits: np.ndarray | float = 1.0  #: by state: how well the reference's type fits it
     drift: float = 0.0
+    dispersion: float = 1.0
 
 
 def block_side(grid: Grid, recipe: Recipe) -> int:
@@ -52,7 +53,9 @@ def prepare(
     sigma, positions = bandwidth / grid.pixel_size, positions_in(signatures.genes, tiles.genes)
     thresholds = Thresholds.of(tiles, grid, kernel_size(TISSUE_WIDTH * sigma, grid.ndim))
     totals = np.bincount(positions + 1, tiles.gene_totals, len(signatures.genes) + 1)[1:]
-    signs = state_signs(signatures.ratios * totals, signatures.types, tiles.crowding(), signatures.drift)
+    signs = state_signs(
+        signatures.ratios * totals, signatures.types, tiles.crowding(), signatures.drift, signatures.dispersion
+    )
     calibration = Calibration.of(signs, signatures.fits, sharpen=sharpen)
     trust = min(_INDEPENDENT_MOLECULES / (tiles.crowding() * (SPACING * bandwidth) ** 2), 1)
     # A gene that the signatures lack is no evidence for any state.

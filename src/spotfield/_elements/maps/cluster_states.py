@@ -85,7 +85,9 @@ class CuratedStates:
             usual, is_cell = np.append(states.depths, more.depths), np.append(states.is_cell, more.is_cell)
             profiles = np.vstack([states.profiles, more.profiles])
             families = np.append(states.families, more.families)
-            states = TissueModel(ratios, profiles, sizes, usual, tree, is_cell, families, states.drift)
+            states = TissueModel(
+                ratios, profiles, sizes, usual, tree, is_cell, families, states.drift, states.dispersion
+            )
             types = np.append(types, _commonest(groups.codes, extra, n_more, np.ones(len(rows))))
         return cls(states, list(groups.categories), types)
 

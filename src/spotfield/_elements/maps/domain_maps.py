@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from spatialdata import SpatialData
 
+from spotfield._core.domains.partition import renumber
 from spotfield._core.geometry.grid import Grid, Raster, count_labels
 from spotfield._core.geometry.patches import filled_windows
 from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, read_class_map, store_class_map
@@ -38,6 +39,26 @@ def store_domains(
     obs = {"area": pixels.sum(axis=1) * pixel_area, "cell_area": in_cells * pixel_area}
     table = class_table(key, "domain", names, shares, types, colors_for(sdata, names, "domain"), obs)
     store_class_map(sdata, key, record, Raster(like.grid, labels), like.frame, table)
+
+
+def read_states(
+    sdata: SpatialData, maps: list[ClassMap], types: list[str]
+) -> tuple[list[np.ndarray], np.ndarray] | None:
+    """The pixels of the states that all maps share, from 1; and the class of each, background first.
+
+    Layers often differ in their states alone. None if the maps have no such states.
+    """
+    pixels, classes = [], []
+    for one in maps:
+        model = one.result.model if one.result else {}
+        element = sdata.labels.get(f"{one.key}_states")
+        if "state_types" not in model or element is None or finest(element).shape != one.array.shape:
+            return None
+        names = [one.names.get(label) for label in np.asarray(model["state_types"]) + 1]
+        classes.append(np.array([0, *(types.index(name) + 1 if name else 0 for name in names)]))
+        states = computed(finest(element).data)
+        pixels.append(renumber(states, (np.arange(len(names) + 1) * (classes[-1] > 0)).astype(states.dtype)))
+    return (pixels, classes[0]) if all(np.array_equal(one, classes[0]) for one in classes) else None
 
 
 def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_domains: int) -> np.ndarray:

@@ -22,7 +22,7 @@ def legend_of(table: AnnData, column: str) -> dict[str, str]:
     """`Record.legends` of a map with this table."""
     legend = dict(zip(map(str, table.obs["label"]), map(str, table.obs[column]), strict=True))
     lineages = table.obs["lineage"] if "suggested_name" in table.obs else ()
-    return legend | {f"lineage of {label}": str(name) for label, name in zip(legend, lineages, strict=False)}
+    return {f"lineage of {label}": str(name) for label, name in zip(legend, lineages, strict=False)} | legend
 
 
 def lineage_names(names: Sequence[str], lineages: np.ndarray) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians
+from spotfield._core.paper.gaussian_clusters import MAX_RANK, cluster_scores, fit_gaussians
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.threads import serial_blas
 from spotfield._core.vectors.neighbors import principal_axes
