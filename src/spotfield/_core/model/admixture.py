@@ -12,6 +12,8 @@ _ANCHOR_SHARE = 0.5  # of a source's molecules: enough genes that chance zeros d
 # A label holds at most this many times a source's share among its neighbours. It is above 1 because a small cell
 # among large ones holds more of them than their number says.
 _MOST_LEAK = 2.0
+# Of `_leakiness`: the slope is 0.2 to 0.5 in most real tissue. Neighbours above and below leak with no slope at all.
+_FULL_SLOPE, _LEAST_SLOPE = 0.25, 0.1
 _LEAST_OWN = 0.01  # of any gene's count
 
 
@@ -19,9 +21,29 @@ def clean_profiles(counts: sparse.csr_array, labels: np.ndarray, touching: spars
     """Labels by genes: each label's own gene frequencies. `touching` is units by units."""
     members, depth = one_hot(labels), depths(counts)
     around = touching @ (members * depth[:, None])
-    met = frequencies((members.T @ (around * (depth / (depths(around) + 1e-9))[:, None])).toarray())
+    exposure = (around * (1 / (depths(around) + 1e-9))[:, None]).tocsr()
+    met = frequencies((members.T @ (exposure * depth[:, None])).toarray())
     np.fill_diagonal(met, 0)
-    return without_admixture(frequencies(label_sums(counts, labels) + 1e-3), met).astype(np.float32)
+    raw = frequencies(label_sums(counts, labels) + 1e-3)
+    return without_admixture(raw, met * _leakiness(counts, labels, exposure, raw, met)).astype(np.float32)
+
+
+def _leakiness(
+    counts: sparse.csr_array, labels: np.ndarray, exposure: sparse.csr_array, raw: np.ndarray, met: np.ndarray
+) -> float:
+    """Up to 1: how far units take on the genes of their label's main neighbour as they have more such around them.
+
+    Types that share genes look admixed too, but do not show this.
+    """
+    source, depth = met.argmax(axis=1), depths(counts)
+    contrasts = (raw[source] - raw) / (raw[source] + raw)
+    rows = np.repeat(np.arange(len(labels)), np.diff(counts.indptr))
+    likeness = np.bincount(rows, counts.data * contrasts[labels[rows], counts.indices], len(labels))
+    likeness -= depth * (raw * contrasts).sum(axis=1)[labels]
+    excess = exposure[np.arange(len(labels)), source[labels]] - met.max(axis=1)[labels]
+    if_all_leaked = ((raw[source] - raw) * contrasts).sum(axis=1)[labels] * depth * excess
+    slope = likeness @ excess / (if_all_leaked @ excess + 1e-9)
+    return float((np.clip(slope, _LEAST_SLOPE, _FULL_SLOPE) / _FULL_SLOPE) ** 2)
 
 
 def without_admixture(raw: np.ndarray, met: np.ndarray) -> np.ndarray:

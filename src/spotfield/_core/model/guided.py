@@ -117,8 +117,9 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
         best = fits.max(axis=1)
         is_known = found.is_cell & (best >= LEAST_FIT)
         is_known &= ~_of_another_family(fits, found.sizes * is_known, found.families)
-        # Only states that have a type set the efficiencies, which could otherwise explain any state away.
-        given, efficiencies = _with_efficiencies(shared[is_known[states]], means)
+        # Only states that have a type set the efficiencies, which could otherwise explain any state away, as they
+        # could a lone one.
+        given, efficiencies = _with_efficiencies(shared[is_known[states] & (is_known.sum() > 1)], means)
         misfits = np.array([_misfit(one, given) for one in label_sums(shared, states)])
         usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
         is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
@@ -141,7 +142,9 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
         profiles = seen.astype(np.float32)
         has_cells = sizes * depths(counts).mean() > _REFERENCE_MOLECULES
         profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
-        own_fit = np.diag(marker_fit(profiles, sizes, means, positions)) * _purities(seen[:n_known, positions], given)
+        own_fit = np.diag(marker_fit(profiles, sizes, means, positions)) * _purities(
+            label_sums(shared, labels, len(sizes))[:n_known] + given, given
+        )
     weights = found.sizes[lacking, None]
     unknown = number_by_size(without_gaps(found.types()[lacking]), weights=weights[:, 0])
     unknown_fit = label_sums(best[lacking, None] * weights, unknown) / label_sums(weights, unknown)

@@ -14,6 +14,7 @@ from spotfield._core.model.admixture import anchored_shares, without_admixture
 from spotfield._core.model.evidence import ratios_of
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.kernels import kernel
+from spotfield._core.vectors.groups import label_sums
 
 _HEIGHTS, _HEIGHT_STEP = 5, 0.45  # standard deviations
 _ROUNDS = 40
@@ -28,6 +29,8 @@ _ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
 #: most this share of a gene that admixture explains and that another lineage has this many times as often,
 _MOST_KEPT, _FOREIGN_FOLD = 0.3, 2.5
 _SURE_RATE = 0.1  # if the usual near rate shows that the slide has leaks at all. It is 0.5 to 0.9 in real tissue
+# It may always keep this many times what it has far from the source, which is under this share of the surroundings.
+_ROOM, _NEXT_TO_NONE = 1.5, 0.05
 _LEAST_OWN = 0.001  # of any gene's count
 # A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
 _RESPONSE = 2.0
@@ -124,6 +127,17 @@ def _shares_met(exposed: Exposed, n_lineages: int) -> np.ndarray:
     return met / np.maximum(rows, 1)[:, None]
 
 
+def _far_from_source(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
+    """Lineages by genes: the frequency in those cells that have none of the gene's richest lineage around them."""
+    is_far, source = np.ones((len(exposed.lineage), len(raw)), bool), raw.argmax(axis=0)
+    cells, slots = np.nonzero(exposed.far > _NEXT_TO_NONE)
+    is_far[cells, exposed.sources[cells, slots]] = False
+    cell, seen = np.repeat(np.arange(len(is_far)), exposed.lengths), np.zeros_like(raw)
+    np.add.at(seen, (exposed.lineage[cell], exposed.gene), exposed.weight * is_far[cell, source[exposed.gene]])
+    molecules = label_sums(is_far * np.bincount(cell, exposed.weight)[:, None], exposed.lineage, len(raw))
+    return seen / (molecules[:, source] + _PRIOR_MOLECULES**2)
+
+
 class _Fit:
     """The state of EM."""
 
@@ -132,7 +146,7 @@ class _Fit:
         self.raw, self.profiles = raw, without_admixture(raw, _shares_met(exposed, len(raw)))
         self.responses = np.zeros_like(raw)
         is_foreign = (self.profiles < _MOST_KEPT * raw) & (raw.max(axis=0) > _FOREIGN_FOLD * raw)
-        self.ceilings = np.where(is_foreign, _MOST_KEPT * raw, 1)
+        self.ceilings = np.where(is_foreign, np.maximum(_MOST_KEPT * raw, _ROOM * _far_from_source(exposed, raw)), 1)
         self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
         self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
         self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
