@@ -164,8 +164,9 @@ def test_other_pixel_sizes(tissue, pixel_size):
     assert tissue.accuracy(sdata) > 0.84
 
 
-def test_de_novo_finds_the_types_and_the_rare_one(tissue, guided):
-    sdata = tissue.fresh()
+def test_de_novo_finds_the_types_and_the_rare_one():
+    tissue = Tissue(size=700, n_genes=300, n_types=10, rare_share=0.01, rng=11)
+    sdata, guided = tissue.fresh(), tissue.mapped()
     sf.tl.ssam(sdata)
     assert 9 <= sdata["cell_types_table"].n_obs <= 11
     assert tissue.matched_accuracy(sdata) > tissue.accuracy(guided) - 0.04

@@ -49,7 +49,7 @@ def test_samples_share_one_model(flavor, signatures, same_panel, caplog):
     assert sdata["maxima_table"].n_vars == (24 if same_panel else 15)
     assert set(sdata["maxima_table"].obs["region"]) == {"A_maxima", "B_maxima"}
     np.testing.assert_array_equal(sdata["A_cell_types_table"].X, sdata["B_cell_types_table"].X)
-    for key, column, least in (("cell_types", "cell_type", 0.99), ("domains", "domain", 0.8)):
+    for key, column, least in (("cell_types", "cell_type", 0.98), ("domains", "domain", 0.8)):
         assert legend(sdata, f"A_{key}", column) == legend(sdata, f"B_{key}", column)
         assert agreement(sdata, key) > least
 

@@ -15,6 +15,7 @@ _WITHIN_A_CELL = 0.08
 _SAME_NAME = 0.6  # what the distance between two states counts for if they have the same suggested name
 #: Lineages are this far apart in chi² a molecule or, in a tissue of near relatives, this share of its usual distance.
 _LINEAGES_APART, _USUAL_SHARE = 3.0, 0.75
+_DOUBT_OF_KIN = 1.25  # a type that shows no family's markers is this much further from those that do
 
 
 def _distances(profiles: np.ndarray) -> np.ndarray:
@@ -76,6 +77,7 @@ def lineages_of(profiles: np.ndarray, sizes: np.ndarray, families: np.ndarray, s
     distances = _distances(profiles)[pairs]
     usual = np.average(distances, weights=np.sqrt(np.outer(sizes, sizes))[pairs] + 1e-9)
     distances[(families[first] != families[second]) & (np.minimum(families[first], families[second]) >= 0)] = 1e6
+    distances[(families[first] < 0) != (families[second] < 0)] *= _DOUBT_OF_KIN
     apart = spread * min(_LINEAGES_APART, _USUAL_SHARE * usual)
     return number_by_size(fcluster(linkage(distances, "average"), apart, "distance") - 1, weights=sizes + 1e-9)
 

@@ -30,7 +30,7 @@ _ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
 _MOST_KEPT, _FOREIGN_FOLD = 0.3, 2.5
 _SURE_RATE = 0.1  # if the usual near rate shows that the slide has leaks at all. It is 0.5 to 0.9 in real tissue
 # It may always keep this many times what it has far from the source, which is under this share of the surroundings.
-_ROOM, _NEXT_TO_NONE = 1.5, 0.05
+_ROOM, _NEXT_TO_NONE = 1.1, 0.01
 _LEAST_OWN = 0.001  # of any gene's count
 # A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
 _RESPONSE = 2.0
