@@ -33,7 +33,7 @@ _SURE_RATE = 0.1  # if the usual near rate shows that the slide has leaks at all
 _ROOM, _NEXT_TO_NONE = 1.1, 0.01
 _LEAST_OWN = 0.001  # of any gene's count
 # A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
-_RESPONSE = 2.0
+_RESPONSE = 1.4
 
 
 class Leaks(NamedTuple):
@@ -42,7 +42,7 @@ class Leaks(NamedTuple):
     raw: np.ndarray  #: frequencies before cleaning
     profiles: np.ndarray  #: their own frequencies
     leaking: np.ndarray  #: those of what they lose, since some genes lie nearer a cell's edge
-    responses: np.ndarray  #: what they make themselves for each molecule that leaks in
+    responses: np.ndarray  #: what they make themselves for each molecule of that gene that leaks in
     rates: np.ndarray  #: targets by sources by (near, far)
     by_height: np.ndarray
 
@@ -97,7 +97,7 @@ def _add_to_tally(
                 near_odds[slot] = near_rates[slot] * near[row, slot]
                 odds += near_odds[slot] + far_odds[slot]
                 foreign += (near_odds[slot] + far_odds[slot]) * leaking[sources[cell, slot], gene]
-            response = odds * responses[target, gene]
+            response = foreign * responses[target, gene]
             after = weights[row] * factor / (own + factor * (foreign + response))
             before = weights[row] * factor / (np.float32(1) + factor * odds)
             seen[target, gene] += weights[row]
@@ -221,4 +221,4 @@ def _responses(with_neighbors: np.ndarray, leaking: np.ndarray, predicted: np.nd
     """`Leaks.responses`, where they are no chance. `predicted` molecules are targets by sources."""
     leaked = predicted @ leaking
     is_response = with_neighbors > _RESPONSE * leaked + 4 * np.sqrt(leaked + 1)
-    return is_response * (with_neighbors - leaked) / (predicted.sum(axis=1, keepdims=True) + 1e-6)
+    return is_response * (with_neighbors / (leaked + 1e-6) - 1)

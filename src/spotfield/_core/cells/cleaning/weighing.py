@@ -112,7 +112,7 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
             for row in range(first, at):
                 exposure = rates[target, source, 0] * near[row, slot] + rates[target, source, 1] * far[cell, slot]
                 odds[row - first, slot] = exposure * by_height[height_bin(heights[row])]
-                arriving = leaking[source, genes[row]] + responses[target, genes[row]]
+                arriving = leaking[source, genes[row]] * (1 + responses[target, genes[row]])
                 ratios[row - first, slot] = arriving / profiles[target, genes[row]]
         usual = _expected_molecules(odds, weights[first:at])
         _adapt(odds, ratios, weights[first:at], heights[first:at])
