@@ -98,10 +98,10 @@ def test_cells_give_what_decoupler_gives(sdata, labelled):
     np.testing.assert_array_equal(counts, expected.loc[counts.index, counts.columns])
 
 
-def test_a_gene_that_one_panel_lacks_is_no_difference(labelled, caplog):
+def test_genes_that_one_panel_lacks_are_no_difference(labelled, caplog):
     other, cells = labelled
-    other["B_2_counts_table"] = other["B_2_counts_table"][:, 1:].copy()
-    assert list(sf.get.pseudobulk(other, table_key="counts_table").var_names) == list(cells.var_names[1:])
+    other["B_2_counts_table"] = other["B_2_counts_table"][:, 2:].copy()
+    assert list(sf.get.pseudobulk(other, table_key="counts_table").var_names) == list(cells.var_names[2:])
     assert "different gene panels" in caplog.text
 
 

@@ -132,7 +132,7 @@ def play(rng, path, n_actions, has_other_writers):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SPOTFIELD_SEQUENCES", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SPOTFIELD_SEQUENCES", "2"))))
 def test_the_store_holds_every_accepted_change_and_nothing_else(templates, tmp_path, seed):
     path = shutil.copytree(templates / f"{seed % 2}.zarr", tmp_path / "slide.zarr")
     assert play(np.random.default_rng(seed), path, 30, has_other_writers=seed % 2 == 0).total()

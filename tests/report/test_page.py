@@ -166,11 +166,11 @@ def test_empty_area_takes_no_room_in_the_page_or_in_memory():
     assert peak < labels.nbytes
 
 
-def test_contamination_is_told_with_its_worst_pair(tmp_path):
+def test_contamination_is_told_with_its_worst_pair(tmp_path, monkeypatch):
+    monkeypatch.setattr("spotfield._report.doubts._MUCH_OVERALL", 0.001)  # this small tissue leaks little
     sdata = awkward().subset([name for _, name, _ in awkward().gen_elements()])
-    sdata["sparcle_table"] = sdata["sparcle_table"].copy()
-    sf.tl.label_cells(sdata, table_key="sparcle_table")
-    sf.tl.decontaminate(sdata)
+    sf.pp.count_transcripts(sdata, cell_column="cell_at")
+    sf.tl.decontaminate(sdata, table_key="counts_table")
     page, table = report(sdata, tmp_path), sdata["decontaminated_table"]
     removed = 1 - np.ravel(table.X.sum(axis=1)) / np.ravel(table.layers["before"].sum(axis=1)).clip(1)
     told = float(re.search(r"Cleaning removed ([\d.]+)%", page.texts["doubts"])[1])

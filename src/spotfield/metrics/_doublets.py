@@ -64,7 +64,7 @@ def doublet_rate(
 
     # Left to itself, scanpy keeps only a handful of a small panel's genes and then fails.
     observed = AnnData(counts)
-    simulated = sc.pp.scrublet_simulate_doublets(observed, random_seed=seed)
+    simulated = sc.pp.scrublet_simulate_doublets(observed, rng=seed)
     for vectors in (observed, simulated):
         sc.pp.normalize_total(vectors, target_sum=1e6)
     sc.pp.scrublet(
@@ -74,7 +74,7 @@ def doublet_rate(
         n_prin_comps=min(30, counts.shape[1] - 1),
         use_approx_neighbors=False,
         threshold=threshold,
-        random_state=seed,
+        rng=seed,
         verbose=False,
     )
     if observed.uns["scrublet"].get("threshold") is None:

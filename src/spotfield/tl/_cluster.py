@@ -107,7 +107,7 @@ def cluster(
 def add_clusters(
     sdata: SpatialData,
     maxima_key: str,
-    method: str,
+    method: Method,
     params: dict[str, Any],
     n_types: int | None,
     seed: int,

@@ -16,7 +16,7 @@ from spotfield._core.runtime.memory import blank
 
 _WINDOWS_AT_ONCE = 4096
 # Stray molecules on glass label a few percent of it, and a lone cell in loose tissue well over this.
-_DEBRIS = 0.1
+_DEBRIS, _ENCLOSED_DEBRIS = 0.1, 0.045
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,15 @@ class Bins:
     def without_debris(self, width: float, gap: float) -> Bins:
         """Without the bins around which, within about `width` µm, far less is labelled than in the usual tissue.
 
-        Those that tissue encloses stay: they are neuropil or stroma with few cells, and no glass.
+        Those that tissue encloses need less, since they may be neuropil or stroma with few cells.
         """
         labelled, image = self.counts.sum(axis=1), np.zeros(self.shape, np.float32)
         image.flat[self.keys] = labelled
         around = ndimage.gaussian_filter(image, width / np.array(self.size)).flat[self.keys]
         usual = np.quantile(around, 0.5, weights=labelled, method="inverted_cdf")
         tissue = self._only(around >= _DEBRIS * usual).closed(gap).rows >= 0
-        return self._only(ndimage.binary_fill_holes(tissue, axes=(1, 2)).flat[self.keys])
+        is_enclosed = ndimage.binary_fill_holes(tissue, axes=(1, 2)).flat[self.keys]
+        return self._only(around >= np.where(is_enclosed, _ENCLOSED_DEBRIS, _DEBRIS) * usual)
 
     def _only(self, kept: np.ndarray) -> Bins:
         return replace(self, keys=self.keys[kept], counts=self.counts[kept])

@@ -48,7 +48,7 @@ class Leaks(NamedTuple):
 
     def of(self, genes: np.ndarray) -> Leaks:
         """For a slide that has these genes."""
-        return Leaks(*(one.take(genes, axis=1) for one in self[:4]), self.rates, self.by_height)
+        return self._replace(**{name: getattr(self, name).take(genes, axis=1) for name in self._fields[:4]})
 
 
 @kernel(fastmath=True, forceinline=True)
