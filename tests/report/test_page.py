@@ -166,8 +166,7 @@ def test_empty_area_takes_no_room_in_the_page_or_in_memory():
     assert peak < labels.nbytes
 
 
-def test_contamination_is_told_with_its_worst_pair(tmp_path, monkeypatch):
-    monkeypatch.setattr("spotfield._report.doubts._MUCH_OVERALL", 0.001)  # this small tissue leaks little
+def test_contamination_is_told_with_its_worst_pair(tmp_path):
     sdata = awkward().subset([name for _, name, _ in awkward().gen_elements()])
     sf.pp.count_transcripts(sdata, cell_column="cell_at")
     sf.tl.decontaminate(sdata, table_key="counts_table")

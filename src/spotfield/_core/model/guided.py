@@ -120,12 +120,13 @@ def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.n
         # Only states that have a type set the efficiencies, which could otherwise explain any state away, as they
         # could a lone one.
         given, efficiencies = _with_efficiencies(shared[is_known[states] & (is_known.sum() > 1)], means)
-        misfits = np.array([_misfit(one, given) for one in label_sums(shared, states)])
+        by_state = label_sums(shared, states)
+        misfits = np.array([_misfit(one, given) for one in by_state])
         usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
         is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
         # False calls fall on all genes alike. A state that they explain is poor cells of known types.
         with_noise = np.vstack([given, np.full(len(positions), 1 / len(positions))])
-        is_noisy = np.array([_misfit(one, with_noise) for one in label_sums(shared, states)]) < misfits / 2
+        is_noisy = np.array([_misfit(one, with_noise) for one in by_state]) < misfits / 2
         is_known |= is_noisy & found.is_cell & is_known.any()
 
         # A unit chooses among the types that fit its state.

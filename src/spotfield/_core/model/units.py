@@ -59,7 +59,7 @@ class Units:
             kept = np.flatnonzero(relative >= _FAINT)
             kept = kept[np.lexsort(part.places[kept].T)]  # whatever order they came in
             counts.append(sparse.diags_array(_DEEPEST / np.maximum(relative[kept], _DEEPEST)) @ part.counts[kept])
-            places.append(_apart(part.places[kept], number))
+            places.append(set_apart(part.places[kept], number))
             marks.append(np.zeros((len(kept), 3)) if part.marks is None else part.marks[kept])
         samples = np.repeat(np.arange(len(parts)), [len(one) for one in places])
         return cls(sparse.vstack(counts, "csr", np.float32), np.vstack(places), samples, spacing, np.vstack(marks))
@@ -76,11 +76,12 @@ class Units:
 
     def near(self, places: np.ndarray, samples: np.ndarray) -> Units:
         """Those next to any of some places, each in one of the samples."""
-        is_near = KDTree(_apart(places, samples)).query(self.places)[0] <= _TOUCHING * self.spacing
+        is_near = KDTree(set_apart(places, samples)).query(self.places)[0] <= _TOUCHING * self.spacing
         return self.subset(is_near) if is_near.any() else self
 
 
-def _apart(places: np.ndarray, samples: np.ndarray | int) -> np.ndarray:
+def set_apart(places: np.ndarray, samples: np.ndarray | int) -> np.ndarray:
+    """Places moved so that no two samples touch."""
     return places + np.outer(samples, (0, _SAMPLES_APART, 0)[: places.shape[1]])
 
 

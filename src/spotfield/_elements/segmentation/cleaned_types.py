@@ -13,7 +13,7 @@ from spotfield._core.model.counting import with_columns
 from spotfield._core.model.discovery import discover, model_of_labels
 from spotfield._core.model.evidence import Typing
 from spotfield._core.model.tissue import Typed
-from spotfield._core.model.units import Part, units_of_cells
+from spotfield._core.model.units import Part, set_apart, units_of_cells
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.tissue_models import NamedModel, stored_model
 from spotfield._elements.segmentation.counted import TablePart
@@ -74,7 +74,7 @@ def fitted_models(
     else:
         listed_rows = [(part, sample.part.rows) for part, sample in zip(parts, samples, strict=True)]
         counts = sparse.vstack([part.counts[rows] for part, rows in listed_rows], "csr")
-        places = np.vstack([part.places[rows, :2] + 1e6 * at for at, (part, rows) in enumerate(listed_rows)])
+        places = np.vstack([set_apart(part.places[rows, :2], at) for at, (part, rows) in enumerate(listed_rows)])
         model = model_of_labels(counts, places, given.codes.astype(int), len(given.categories))
         named = NamedModel(Typed.of(model, np.arange(len(model.sizes)), GIVEN_SPREAD), genes, list(given.categories))
     return [NamedModel(named.typed.of_sample(at), genes, named.names) for at in range(len(samples))]
