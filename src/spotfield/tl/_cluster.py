@@ -8,7 +8,7 @@ from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._core.model.discovery import discover
-from spotfield._core.model.evidence import log_ratios, type_cells
+from spotfield._core.model.evidence import type_cells
 from spotfield._core.model.tissue import TissueModel
 from spotfield._core.model.tree import types_apart
 from spotfield._core.model.units import Units
@@ -124,7 +124,7 @@ def add_clusters(
         states, labels, counts = _by_mixture(sdata, result, seed, cells)
         n_types = n_types or _level(states, normalized, labels, params["min_bits"], params["merge_above"])
         types = states.types(min(n_types, states.is_cell.sum()))
-        outliers = type_cells(counts, states.ratios.mean(axis=0), types).probability < _UNSURE
+        outliers = type_cells(counts, states.evidence(), types).probability < _UNSURE
         model["states"] = states._asdict()
     else:
         options = {name: value for name, value in params.items() if name != "min_correlation"}
@@ -179,11 +179,11 @@ def _by_mixture(
     if len(states) > table.n_obs:
         raise ValueError(f"{table.n_obs} maxima cannot show {len(states)} states. Sample more with `pp.local_maxima`.")
     labels = np.zeros(table.n_obs, int)
-    for sample, ratios in enumerate(model.ratios):
-        labels[samples == sample] = type_cells(counts[samples == sample], ratios, states).states.clip(0)
+    for sample in range(len(model.ratios)):
+        labels[samples == sample] = type_cells(counts[samples == sample], model.evidence(sample), states).states.clip(0)
     # Curation reaches a state through its maxima, so each must have one.
     for state in np.setdiff1d(states, labels):
-        evidence = counts @ log_ratios(model.ratios[0, [state]])[:, 0]
+        evidence = counts @ model.evidence()[:, state]
         labels[np.where(np.bincount(labels)[labels] > 1, evidence, -np.inf).argmax()] = state
     return model, labels, counts
 

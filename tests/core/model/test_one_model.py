@@ -46,7 +46,7 @@ def truth_of(table, rows):
 def test_a_cells_probability_follows_the_formula():
     rng = np.random.default_rng(0)
     counts, ratios, types = rng.poisson(1.0, (50, 12)), rng.gamma(4, 0.25, (4, 12)), np.array([0, 1, 1, 2])
-    typing = evidence.type_cells(sparse.csr_array(counts), ratios, types)
+    typing = evidence.type_cells(sparse.csr_array(counts), evidence.log_ratios(ratios), types)
     logs = counts @ np.log((1 - evidence.STRAY_SHARE) * ratios + evidence.STRAY_SHARE).T
     states = softmax(logs / (1 + counts.sum(axis=1, keepdims=True) / evidence.INDEPENDENT_MOLECULES), axis=1)
     by_type = states @ np.eye(3)[types]

@@ -54,12 +54,12 @@ def without_admixture(raw: np.ndarray, met: np.ndarray) -> np.ndarray:
     """
     own, rows = raw, np.arange(len(raw))
     for source in np.argsort(-met, axis=1, kind="stable")[:, :_SOURCES].T:
-        shares = np.minimum(anchored_shares(own, raw[source], _ANCHOR_SHARE), _MOST_LEAK * met[rows, source])
+        shares = np.minimum(anchored_shares(own, raw[source]), _MOST_LEAK * met[rows, source])
         own = np.maximum(own - shares[:, None] * raw[source], _LEAST_OWN * raw)
     return frequencies(own)
 
 
-def anchored_shares(targets: np.ndarray, sources: np.ndarray, anchor_share: float) -> np.ndarray:
+def anchored_shares(targets: np.ndarray, sources: np.ndarray, anchor_share: float = _ANCHOR_SHARE) -> np.ndarray:
     """Row by row, how much of a source a target holds if the anchors, this share of the source, are all foreign."""
     order = np.argsort(targets / sources, axis=1, kind="stable")
     have, could = (np.take_along_axis(one, order, axis=1).cumsum(axis=1) for one in (targets, sources))

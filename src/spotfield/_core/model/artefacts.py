@@ -1,15 +1,22 @@
-"""States that are no cells: free RNA, and what ends at the border of a field of view."""
+"""States that are no cells: free RNA, false calls, and what ends at the border of a field of view."""
 
 import numpy as np
 
-from spotfield._core.model.counting import depths
+from spotfield._core.model.admixture import anchored_shares
+from spotfield._core.model.counting import depths, one_hot
 from spotfield._core.model.units import Units
+from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.vectors.groups import label_sums
 
 #: Free RNA has under these shares of the tissue's nuclear molecules: in its own units, and in those that touch them.
 #: The cytoplasm of a large cell fails the second.
 _OWN_NUCLEAR, _NEARBY_NUCLEAR = 0.15, 0.35
 _ABRUPT = 0.25  # a state that goes on across borders under this share as often as within fields belongs to a field
-_LEAST_CHANCES = 10  # pairs across borders, or molecules that would be nuclear, without which nothing is concluded
+_LEAST_CHANCES = 15  # units at borders, or molecules that would be nuclear, without which nothing is concluded
+_BORDER_RINGS = 4  # of neighbours, on either side of a border
+#: A state is noise if this share of it falls on all genes alike, and if that is this many times the usual share.
+_MOSTLY_FLAT, _FLAT_FOLD = 0.6, 2.5
+_SAME_STATE = 0.88  # the overlap of two profiles, by Bhattacharyya, that a failed cycle does not bring lower
 
 
 def are_free_rna(units: Units, labels: np.ndarray) -> np.ndarray:
@@ -32,4 +39,46 @@ def are_of_fields(units: Units, labels: np.ndarray) -> np.ndarray:
         for one in (~crosses, ~crosses & goes_on, crosses, crosses & goes_on)
     )
     expected = n_across * on_within / n_within.clip(1)
-    return (expected > _LEAST_CHANCES) & (on_across < _ABRUPT * expected)
+    return (expected > 2 * _LEAST_CHANCES) & (on_across < _ABRUPT * expected)  # each pair is counted twice
+
+
+def are_distorted(units: Units, labels: np.ndarray) -> np.ndarray:
+    """By state: whether it is another, deeper state as some fields show it, such as those in which a cycle failed.
+
+    Such a state is common just inside those fields and rare just outside. A rare state's cells seldom touch, so this
+    looks further than `are_of_fields`.
+    """
+    members, fields = one_hot(labels).toarray(), np.unique(units.marks[:, 2], return_inverse=True)[1]
+    shares = frequencies(label_sums(members, fields))
+    is_inside = (shares > shares.max(axis=0) / 2)[fields]
+    counted = []
+    for side in is_inside, ~is_inside:
+        reached = (~side).astype(np.float32)
+        for _ in range(_BORDER_RINGS):
+            reached += units.touching @ reached
+        counted += [(members * side * (reached > 0)).sum(axis=0), (side & (reached > 0)).sum(axis=0)]
+    inside, n_inside, outside, n_outside = counted
+    expected = inside * n_outside / n_inside.clip(1)
+    pooled = label_sums(units.counts, labels)
+    roots, depth = np.sqrt(frequencies(pooled)), pooled.sum(axis=1) / np.bincount(labels)
+    is_abrupt = (expected > _LEAST_CHANCES) & (outside < _ABRUPT * expected)
+    # Where there are two fields, neither's states go on. The deeper ones are taken as sound.
+    return is_abrupt & ((roots @ roots.T > _SAME_STATE) & (~is_abrupt | (depth > depth[:, None]))).any(axis=1)
+
+
+def flat_shares(pooled: np.ndarray) -> np.ndarray:
+    """By state: the most of its molecules that can be false calls, which fall on all genes alike."""
+    return anchored_shares(frequencies(pooled), np.full(pooled.shape, 1 / pooled.shape[1]))
+
+
+def are_false_calls(pooled: np.ndarray) -> np.ndarray:
+    """By state: whether it is mostly those, as a field that is full of noise is."""
+    shares = flat_shares(pooled)
+    return shares > max(_MOSTLY_FLAT, _FLAT_FOLD * np.median(shares))
+
+
+def with_usual_noise(pooled: np.ndarray) -> np.ndarray:
+    """Each state's frequencies with at most the usual share of false calls, which would make noisy states alike."""
+    shares = flat_shares(pooled)
+    excess = (shares - np.median(shares)).clip(0) / (1 - np.median(shares) + 1e-9)
+    return frequencies(np.maximum(frequencies(pooled) - excess[:, None] / pooled.shape[1], 1e-12))

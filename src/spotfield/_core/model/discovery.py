@@ -7,8 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from spotfield._core.model.admixture import clean_profiles
-from spotfield._core.model.artefacts import are_free_rna, are_of_fields
-from spotfield._core.model.counting import depths, scaled, totals_by_gene, without_gaps
+from spotfield._core.model.artefacts import (
+    are_distorted,
+    are_false_calls,
+    are_free_rna,
+    are_of_fields,
+    with_usual_noise,
+)
+from spotfield._core.model.counting import scaled, totals_by_gene, without_gaps
 from spotfield._core.model.evidence import neighbors_of, ratios_of, relabel
 from spotfield._core.model.known_types import families_of, markers_to_look_for, suggest, usual_types
 from spotfield._core.model.noise import fit_efficiencies, measure_dispersion, measure_drift
@@ -25,7 +31,6 @@ from spotfield._core.vectors.neighbors import neighbor_matrix
 _EM_STEPS = 2
 #: A marker differs by this fold, and by more the more a state's genes drift from place to place, up to the last.
 _LEAST_FOLD, _FOLD_A_DRIFT, _MOST_FOLD = 1.25, 7.0, 3.0
-_SAME_STATE = 0.88  # the overlap of two profiles, by Bhattacharyya, that a failed cycle does not bring lower
 _FIRST_EFFICIENCY = 3.0  # the most of a difference between whole samples that is put down to efficiency at first
 
 
@@ -45,13 +50,19 @@ class Fit:
             self.efficiencies = fit_efficiencies(self._raw, samples, self.labels).clip(1 / most, most)
             self.units = replace(self.units, counts=scaled(self._raw, samples, 1 / self.efficiencies))
 
+    def _settled(self, labels: np.ndarray) -> np.ndarray:
+        """After a little EM, in which a gene that comes in bursts counts for less."""
+        counts, is_placed = self.units.counts, labels >= 0
+        weights = 1 / measure_dispersion(counts[is_placed], labels[is_placed])
+        return relabel(scaled(counts, np.zeros(len(labels), int), weights[None]), labels, _EM_STEPS)
+
     def _keep_confirmed(self, candidates: np.ndarray, dispersion: np.ndarray) -> None:
         fold = min(_LEAST_FOLD + _FOLD_A_DRIFT * self.drift, _MOST_FOLD)
-        self.labels = relabel(self.units.counts, prune(self.units, candidates, dispersion, fold, self.known), _EM_STEPS)
+        self.labels = self._settled(prune(self.units, candidates, dispersion, fold, self.known))
         self._level()
 
     def _parts(self, seed: int) -> np.ndarray:
-        return relabel(self.units.counts, look_inside(self.units.counts, self.labels, seed), _EM_STEPS)
+        return self._settled(look_inside(self.units.counts, self.labels, seed))
 
     def run(self) -> TissueModel:
         """Cut the tissue into its main kinds, look inside each, and then look for the usual cell types."""
@@ -62,34 +73,24 @@ class Fit:
             self._keep_confirmed(self._parts(self._seed + 2), measure_dispersion(self.units.counts, self.labels))
         if len(self.known):
             counts = self.units.counts
-            candidates = relabel(counts, look_for(counts, self.labels, self.known), _EM_STEPS)
+            candidates = self._settled(look_for(counts, self.labels, self.known))
             self._keep_confirmed(candidates, measure_dispersion(counts, self.labels))
-        return self._model(self._without_failed_fields())
+        if np.ptp(self.units.marks[:, 2]):
+            is_sound = ~are_distorted(self.units, self.labels)[self.labels]
+            self.units, self.labels = self.units.subset(is_sound), without_gaps(self.labels[is_sound])
+        return self._model()
 
-    def _without_failed_fields(self) -> np.ndarray:
-        """Leave out the units of sound states that a field has distorted. Returns which units are noise."""
-        of_field = are_of_fields(self.units, self.labels)
-        roots = np.sqrt(frequencies(label_sums(self.units.counts, self.labels)))
-        # Where there are two fields, neither's states go on. The deeper ones are taken as sound.
-        depth = np.bincount(self.labels, depths(self.units.counts)) / np.bincount(self.labels)
-        is_sounder = ~of_field | (depth > depth[:, None])
-        is_distorted = of_field & ((roots @ roots.T > _SAME_STATE) & is_sounder).any(axis=1)
-        is_noise = of_field & ~is_distorted & (self.units.counts.shape[0] > 2 * np.bincount(self.labels) @ of_field)
-        rows = ~is_distorted[self.labels]
-        is_noise, self.labels = is_noise[self.labels[rows]], without_gaps(self.labels[rows])
-        self.units = self.units.subset(rows)
-        return is_noise
-
-    def _model(self, is_noise: np.ndarray) -> TissueModel:
+    def _model(self) -> TissueModel:
         """States are numbered from the largest."""
         self.labels = labels = number_by_size(self.labels).astype(int)
         counts, sizes = self.units.counts, np.bincount(labels)
-        is_cell = ~are_free_rna(self.units, labels) & (np.bincount(labels, is_noise) == 0)
-        is_cell |= not is_cell.any()
         pooled, profiles = label_sums(counts, labels), clean_profiles(counts, labels, self.units.touching)
+        is_noise = are_of_fields(self.units, labels) | are_false_calls(pooled)
+        is_cell = ~are_free_rna(self.units, labels) & ~(is_noise & (sizes @ is_noise < sizes.sum() / 2))
+        is_cell |= not is_cell.any()
         usual_depths = pooled.sum(axis=1) / sizes
         names = [one.name for one in suggest(profiles, pooled, usual_depths, self.genes, usual_types())]
-        tree = build_tree(pooled, sizes, self.drift, np.array(names), is_cell)
+        tree = build_tree(with_usual_noise(pooled), sizes, self.drift, np.array(names), is_cell)
         ratios = self.by_sample(ratios_of(pooled, frequencies(pooled.sum(axis=0) + 0.5)))
         noise = self.drift, float(measure_dispersion(counts, labels) @ frequencies(pooled.sum(axis=0)))
         return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families_of(names), *noise)

@@ -16,6 +16,7 @@ from spotfield._core.vectors.groups import label_sums
 
 #: The share of the tissue's overall gene frequencies in every state, for strays from other cells.
 STRAY_SHARE = 0.15
+STRAYS_IN_CELLS = 0.05  # a whole cell has hardly more of them than the units that its state was made from
 #: Cells of one state differ, so however many molecules a cell has, they count for at most this many independent ones.
 INDEPENDENT_MOLECULES = 20.0
 _RATIO_PRIOR = 2.0  # the shape of a gamma prior around 1 on a gene's ratio
@@ -37,9 +38,24 @@ def ratios_of(pooled: np.ndarray, overall: np.ndarray) -> np.ndarray:
     return ratios / (ratios @ overall)[:, None]
 
 
-def log_ratios(ratios: np.ndarray) -> np.ndarray:
+def log_ratios(ratios: np.ndarray, strays: float = STRAY_SHARE) -> np.ndarray:
     """Genes by states: the log-likelihood ratio of one molecule under each state, against the tissue."""
-    return np.log(ratios.T.astype(np.float32, order="C") * np.float32(1 - STRAY_SHARE) + np.float32(STRAY_SHARE))
+    return np.log(ratios.T.astype(np.float32, order="C") * np.float32(1 - strays) + np.float32(strays))
+
+
+def weighted_log_ratios(
+    ratios: np.ndarray, totals: np.ndarray, dispersion: float, strays: float = STRAY_SHARE
+) -> np.ndarray:
+    """`log_ratios` in which a molecule counts for less the commoner its gene is, by the tissue's `totals`.
+
+    As in a negative binomial, a gene's variance over that of counting rises with its frequency. `dispersion` is that of
+    the usual molecule's gene.
+    """
+    overall = frequencies(totals + 0.5)
+    weights = 1 / (1 + (dispersion - 1) * overall / (overall @ overall))
+    weights /= overall @ weights
+    weighted_share = (ratios @ (overall * weights)) / (ratios @ overall)
+    return log_ratios(ratios / weighted_share[:, None], strays) * weights[:, None].astype(np.float32)
 
 
 @kernel(fastmath=True)
@@ -88,14 +104,14 @@ def neighbors_of(places: np.ndarray, some: np.ndarray | None = None) -> np.ndarr
 
 
 def type_cells(
-    counts: sparse.csr_array, ratios: np.ndarray, types: np.ndarray, neighbors: np.ndarray | None = None
+    counts: sparse.csr_array, table: np.ndarray, types: np.ndarray, neighbors: np.ndarray | None = None
 ) -> Typing:
     """Each cell's likeliest type, from its own molecules and, as a prior, its neighbours' states.
 
-    `ratios` are those of the states as they lie in tissue, and so allow for what their usual neighbours leak. `types`
-    is by state, with -1 for a state that is none.
+    The `table` of log ratios is that of the states as they lie in tissue, and so allows for what their usual
+    neighbours leak. `types` is by state, with -1 for a state that is none.
     """
-    table, one_fold, depth = log_ratios(ratios), np.zeros(counts.shape[1], np.uint8), depths(counts)
+    one_fold, depth = np.zeros(counts.shape[1], np.uint8), depths(counts)
     trust = (1 / (1 + depth / INDEPENDENT_MOLECULES)).astype(np.float32)
     membership = one_hot(types + 1).toarray()
     # A type's prior is shared out over its states, so that it gains nothing by having many.

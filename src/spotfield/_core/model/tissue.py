@@ -8,7 +8,14 @@ from scipy import sparse
 
 from spotfield._core.model.branches import level
 from spotfield._core.model.counting import one_hot, totals_by_gene, without_gaps
-from spotfield._core.model.evidence import Typing, neighbors_of, ratios_of, type_cells
+from spotfield._core.model.evidence import (
+    STRAYS_IN_CELLS,
+    Typing,
+    neighbors_of,
+    ratios_of,
+    type_cells,
+    weighted_log_ratios,
+)
 from spotfield._core.model.known_types import KnownType, Suggestion, suggest
 from spotfield._core.model.tree import lineages_of, tree_of_profiles
 from spotfield._core.runtime.arrays import frequencies
@@ -60,6 +67,17 @@ class TissueModel(NamedTuple):
         branches = level(self.tree, (n_types or self.n_types) + np.count_nonzero(~self.is_cell), self.sizes)
         return without_gaps(np.where(self.is_cell, branches, -1))
 
+    @property
+    def molecules(self) -> np.ndarray:
+        """By state: those of its units."""
+        return self.sizes * self.depths + 1e-3
+
+    def evidence(self, sample: int = 0) -> np.ndarray:
+        """Genes by states: what one molecule of a cell tells."""
+        return weighted_log_ratios(
+            self.ratios[sample], self.molecules @ self.profiles, self.dispersion, STRAYS_IN_CELLS
+        )
+
     def by_type(self, values: np.ndarray, types: np.ndarray, n_types: int = 0) -> np.ndarray:
         """The mean over each type's units of some values, which are states by anything."""
         weights = self.sizes[:, None] + 1e-3
@@ -97,19 +115,21 @@ class Typed(NamedTuple):
 
     def clean_ratios(self, groups: np.ndarray, overall: np.ndarray) -> np.ndarray:
         """For some groups of the states, their clean gene frequencies over the `overall` ones."""
-        molecules = label_sums(self.model.profiles * (self.model.sizes * self.model.depths)[:, None], groups)
-        ratios = ratios_of(molecules, overall)
-        return np.where(self.model.profiles.any(axis=0), ratios, 1)
+        model, molecules = self.model, self.model.molecules[:, None]
+        clean = ratios_of(label_sums(model.profiles * molecules, groups), overall)
+        # What a group has nearly as often as the richest is its own, and rather shared with kin than leaked in.
+        seen = label_sums(model.ratios[0] * molecules, groups) / label_sums(molecules, groups).clip(1e-9)
+        return np.where(model.profiles.any(axis=0), np.maximum(clean, seen**2 / seen.max(axis=0).clip(1e-9)), 1)
 
     def suggestions(self, genes: Sequence[str], known: Sequence[KnownType]) -> list[Suggestion]:
         """By type."""
         model = self.model
         clean, usual = (model.by_type(one, self.types) for one in (model.profiles, model.depths[:, None]))
-        seen = model.by_type(model.ratios[0], self.types) * ((model.sizes * model.depths + 1e-3) @ model.profiles)
+        seen = model.by_type(model.ratios[0], self.types) * (model.molecules @ model.profiles)
         return suggest(clean, seen, usual[:, 0], genes, known)
 
     def type_cells(self, counts: sparse.csr_array, places: np.ndarray) -> Typing:
         """Cells are cells, so they choose among the states that have a type."""
         kept = np.flatnonzero(self.types >= 0)
-        typing = type_cells(counts, self.model.ratios[0, kept], self.types[kept], neighbors_of(places))
+        typing = type_cells(counts, self.model.evidence()[:, kept].copy(), self.types[kept], neighbors_of(places))
         return typing._replace(states=np.append(kept, -1)[typing.states])

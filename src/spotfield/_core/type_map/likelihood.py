@@ -8,7 +8,7 @@ import numpy as np
 from spotfield._core.field.background import Thresholds
 from spotfield._core.field.kde import kernel_size
 from spotfield._core.geometry.grid import Grid, Window
-from spotfield._core.model.evidence import log_ratios
+from spotfield._core.model.evidence import weighted_log_ratios
 from spotfield._core.model.units import SPACING
 from spotfield._core.molecules.shards import Neighborhood
 from spotfield._core.molecules.tiles import Tiles
@@ -59,7 +59,8 @@ def prepare(
     calibration = Calibration.of(signs, signatures.fits, sharpen=sharpen)
     trust = min(_INDEPENDENT_MOLECULES / (tiles.crowding() * (SPACING * bandwidth) ** 2), 1)
     # A gene that the signatures lack is no evidence for any state.
-    table = lanes_of(log_ratios(signatures.ratios)[positions] * (trust * (positions >= 0))[:, None])
+    evidence = weighted_log_ratios(signatures.ratios, totals, signatures.dispersion)
+    table = lanes_of(evidence[positions] * (trust * (positions >= 0))[:, None])
     return Recipe(sigma, signatures.types, sharpen, calibration, thresholds), table
 
 
