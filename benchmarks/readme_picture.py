@@ -1,6 +1,6 @@
 """Make the README's picture: the pancreas's map, above the explorer at an islet.
 
-    python benchmarks/readme_picture.py docs/readme.png [STORE]
+    python benchmarks/readme_picture.py docs/pancreas.png [STORE]
 
 The data is read from SPOTFIELD_DATA, and chromium must be on PATH. STORE holds an earlier analysis, to skip that.
 """
@@ -31,15 +31,16 @@ def analysed():
     placement = {"global": Scale([0.425, 0.425], ("x", "y"))}
     sdata["dapi"] = Image2DModel.parse(tifffile.imread(folder / "dapi.tif")[None], transformations=placement)
     sf.tl.ssam(sdata)
+    sf.tl.annotate(sdata)
     sf.tl.sparcle(sdata, cells_key="nuclei")
     return sdata
 
 
 def whole_slide(sdata):
-    ax = sf.pl.cell_types(sdata, legend=False)
+    ax = sf.pl.cell_types(sdata)
     left, top, right, bottom = CLOSE_UP
     ax.plot([left, right, right, left, left], [top, top, bottom, bottom, top], color="white", linewidth=1.5)
-    ax.set_title("Cell types of a human pancreas with a tumour, from 5.4 million molecules and no segmentation")
+    ax.set_title("A human pancreas with a tumour: types found and named with no segmentation")
     stream = io.BytesIO()
     ax.figure.savefig(stream, dpi=WIDTH / ax.figure.get_figwidth())
     return Image.open(stream)

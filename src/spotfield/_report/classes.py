@@ -45,6 +45,8 @@ class CellType:
     domains: dict[str, float] = field(default_factory=dict)  # the shares of the type that lie in each
     contamination: float = np.nan
     doubts: list[str] = field(default_factory=list)
+    suggestion: str = ""  # a name, for as long as it has only a number
+    evidence: str = ""
 
     @property
     def title(self) -> str:
@@ -56,8 +58,9 @@ class CellType:
 
     @property
     def hint(self) -> str:
-        """The best markers, unless the name has them."""
-        return "" if all(gene in self.name for gene in self.genes) else ", ".join(self.genes)
+        """Any suggested name, and the best markers unless the name has them."""
+        markers = "" if all(gene in self.name for gene in self.genes) else ", ".join(self.genes)
+        return f"{self.suggestion}? {markers}" if self.suggestion else markers
 
 
 @dataclass(eq=False)
@@ -67,6 +70,7 @@ class Domain:
     share: float  # of the area of all domains
     shares: list[float]
     parts: list[tuple[CellType, float]]  # from the largest
+    hint: str  # its main types, for as long as it has only a number
 
     @property
     def title(self) -> str:
@@ -122,6 +126,8 @@ def measure_types(types: list[CellType], surveys: list[Survey]) -> None:
     for index, one in enumerate(types):
         one.share, one.shares, one.score = shares[index], by_sample[:, index].tolist(), scores[one.name]
         one.fit, one.known = obs.loc[one.name].get("fit", np.nan), bool(obs.loc[one.name].get("in_reference", True))
+        if one.name.isdigit() and isinstance(suggestion := obs.loc[one.name].get("suggested_name"), str):
+            one.suggestion, one.evidence = suggestion, obs.loc[one.name].get("name_evidence", "")
         one.contamination = foreign.get(one.name, np.nan)
         doubts = {
             "not in the reference": not one.known,
@@ -148,11 +154,17 @@ def describe_domains(sdata: SpatialData, surveys: list[Survey], types: list[Cell
     colors = {name: color for one in maps for name, color in one.colors.items()}
     pixels = pd.DataFrame([survey.domain_pixels for survey in surveys]).reindex(columns=pooled.index).fillna(0)
     shares, by_sample = frequencies(pixels.sum().to_numpy()), frequencies(pixels.to_numpy())
+    guesses = (zip(one.names.values(), one.table.obs.get("suggested_name", ()), strict=False) for one in maps)
+    hints = {name: guess for pairs in guesses for name, guess in pairs if name.isdigit()}
     by_name, domains = {one.name: one for one in types}, []
     for index, (name, row) in enumerate(pooled.iterrows()):
         parts = (row[row > 0] / row.sum()).sort_values(ascending=False)
         made_of = [(by_name[key], share) for key, share in parts.items() if key in by_name]
-        domains.append(Domain(name, to_hex(colors[name]), shares[index], by_sample[:, index].tolist(), made_of))
+        domains.append(
+            Domain(
+                name, to_hex(colors[name]), shares[index], by_sample[:, index].tolist(), made_of, hints.get(name, "")
+            )
+        )
     titles = {domain.name: domain.title for domain in domains}
     for name in by_name.keys() & set(pooled.columns):
         parts = (pooled[name] / pooled[name].sum()).nlargest(3)

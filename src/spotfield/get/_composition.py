@@ -37,7 +37,8 @@ def domain_composition(
     check_choice("normalize", normalize, ("domain", "cell_type", None))
     domains = read_class_map(sdata, domains_key, "domain", strict=False)
     rows = pd.Index(domains.table.obs["domain"].astype(str), name="domain")
-    areas = pd.DataFrame(type_areas(sdata, domains), rows, pd.Index(types_of(sdata, domains), name="cell_type"))
+    types = types_of(sdata, domains.result) if domains.result else domains.table.var_names
+    areas = pd.DataFrame(type_areas(sdata, domains), rows, pd.Index(types, name="cell_type"))
     if normalize == "domain":
         return areas.div(areas.sum(axis=1), axis=0).fillna(0)
     return areas if normalize is None else (areas / areas.sum()).fillna(0)

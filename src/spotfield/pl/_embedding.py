@@ -94,8 +94,8 @@ def _layout(points: np.ndarray, basis: str, seed: int) -> np.ndarray:
         import scanpy as sc
 
         table = sc.AnnData(points)
-        sc.pp.neighbors(table, min(15, len(points) - 1), use_rep="X", random_state=seed)
-        sc.tl.umap(table, random_state=seed)
+        sc.pp.neighbors(table, min(15, len(points) - 1), use_rep="X", rng=seed)
+        sc.tl.umap(table, rng=seed)
         return table.obsm["X_umap"]
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE

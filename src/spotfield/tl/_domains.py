@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,14 @@ from spotfield._core.domains.partition import DomainOptions, find_domains, renum
 from spotfield._core.runtime.checks import as_seed, check_choice, check_correlation, check_positive
 from spotfield._elements.maps.class_maps import label_dtype, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, derived_record, provenance, read_classes, spacing
-from spotfield._elements.maps.domain_maps import as_found, count_types, read_states, store_domains
+from spotfield._elements.maps.domain_maps import as_found, count_types, read_states, store_domains, types_of
 from spotfield._elements.maps.edits import Edits, Merges, Name, as_names
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.freshness import is_cropped, sources_of
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import find
 from spotfield._settings import logger
 from spotfield.tl._label import refresh_columns
@@ -82,8 +83,8 @@ def domains(
     Returns
     -------
     Adds the labels ``domains``, numbered from the largest and 0 outside the tissue, and ``domains_table`` with a row
-    for each domain: ``X`` holds the share of each cell type, and ``obs`` has ``label``, ``domain``, ``area`` and
-    ``cell_area`` (µm², or µm³ in 3D).
+    for each domain: ``X`` holds the share of each cell type, and ``obs`` has ``label``, ``domain``,
+    ``suggested_name`` (its main types), ``area`` and ``cell_area`` (µm², or µm³ in 3D).
 
     Examples
     --------
@@ -173,26 +174,45 @@ def curate_domains(
     >>> sf.tl.curate_domains(sdata, reset=True)
     """
     edits, model = Edits.parse(merge, drop, rename), find(sdata, domains_key, _STEP).model
-    found = [str(number + 1) for number in range(len(model["found_pixels"]))]
-    current = found if reset else [str(name) or None for name in model.get("curated_names", found)]
-    edited = edits.apply(pd.Categorical(current), pd.Categorical(found), "domain")
-    codes, names = pd.factorize(edited)
-    if not len(names):
+    found = _names_as_found(model)
+    edited = edits.apply(found if reset else _curated_names(model), found, "domain")
+    if pd.isna(edited).all():
         raise ValueError("That would drop every domain. Keep at least one.")
-    numbers = np.append(0, codes + 1).astype(label_dtype(len(names)))
-    members = codes == np.arange(len(names))[:, None]
-
     with transaction(sdata):
         for record in [one for one in results(sdata) if one.model.get("found_in") == model["found_in"]]:
-            class_map = read_class_map(sdata, record.key, "domain")
-            found_labels, types = as_found(class_map, record.model), list(record.table.var_names)
-            if is_cropped(sdata, record):
-                record.model["found_pixels"] = count_types(sdata, class_map, found_labels, len(found))
-                record.sources = sources_of(sdata, [record.params["labels_key"]])
-            record.model["curated_names"] = np.array([name or "" for name in edited])
-            labels, pixels = renumber(found_labels, numbers), members @ record.model["found_pixels"]
-            store_domains(sdata, record.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
-            refresh_columns(sdata, record.key)
+            _store_curated(sdata, record, edited, types_of(sdata, record), is_cropped(sdata, record))
+
+
+def follow_types(sdata: SpatialData, record: Record) -> None:
+    """Keep domains whose maps have other types of the same states, and count their types again."""
+    maps = {key: read_class_map(sdata, key) for key in record.inputs}
+    anew = derived_record(sdata, _STEP, record.params, maps[record.params["labels_key"]])
+    record.inputs, record.sources, record.legends = provenance(*maps.values()), anew.sources, anew.legends
+    record.table.uns["spotfield"] = record.to_uns()
+    _store_curated(sdata, record, _curated_names(record.model), class_names(*maps.values()), True)
+
+
+def _names_as_found(model: dict) -> pd.Categorical:
+    return pd.Categorical([str(number + 1) for number in range(len(model["found_pixels"]))])
+
+
+def _curated_names(model: dict) -> pd.Categorical:
+    return pd.Categorical([str(name) or None for name in model.get("curated_names", _names_as_found(model))])
+
+
+def _store_curated(sdata: SpatialData, record: Record, edited: Any, types: list[str], recount: bool) -> None:
+    """`edited` has a name, or none, for each domain as found."""
+    codes, names = pd.factorize(edited)
+    class_map = read_class_map(sdata, record.key, "domain")
+    found_labels = as_found(class_map, record.model)
+    if recount:
+        record.model["found_pixels"] = count_types(sdata, class_map, found_labels, len(codes), types)
+        record.sources = sources_of(sdata, [record.params["labels_key"]])
+    record.model["curated_names"] = np.array([names[code] if code >= 0 else "" for code in codes])
+    labels = renumber(found_labels, np.append(0, codes + 1).astype(label_dtype(len(names))))
+    pixels = (codes == np.arange(len(names))[:, None]) @ record.model["found_pixels"]
+    store_domains(sdata, record.key, record, labels, class_map, names=list(names), types=types, pixels=pixels)
+    refresh_columns(sdata, record.key)
 
 
 def _check_same_slide(sdata: SpatialData, key: str, labels_key: str) -> None:

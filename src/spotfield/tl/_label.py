@@ -11,8 +11,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.geometry.grid import Grid
 from spotfield._core.geometry.patches import Patches
-from spotfield._core.model.discovery import discover
-from spotfield._core.model.units import Part, units_of_cells
+from spotfield._core.model.units import Part
 from spotfield._core.runtime.checks import listed
 from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
@@ -209,7 +208,7 @@ def _add_types(sdata: SpatialData, table_key: str, class_map: ClassMap | None, c
     ):
         return False
     counts, genes, places = counts_of(sdata, table_key, points, model.genes if model else None)
-    model = model or NamedModel.fitted(discover(units_of_cells([Part(counts, places)]), genes, 0), genes)
+    model = model or NamedModel.of_cells([Part(counts, places)], genes, 0)
     add_types(sdata, sdata.tables[table_key], table_key, model, model.on(genes).type_cells(counts, places), columns)
     return True
 

@@ -29,6 +29,7 @@ from spotfield._elements.maps.type_maps import Legend, output_names, store_type_
 from spotfield._elements.points.slide import holding_tiles
 from spotfield._elements.references.matching import Reference, References, match_reference
 from spotfield._elements.store.changes import transaction
+from spotfield._elements.store.freshness import is_cropped, staleness
 from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import lookup, results
 from spotfield._elements.store.record import Record
@@ -36,6 +37,7 @@ from spotfield._elements.store.results import find
 from spotfield._settings import logger
 from spotfield.pp._maxima import add_maxima
 from spotfield.pp._normalize import normalize
+from spotfield.tl._domains import follow_types
 from spotfield.tl._label import refresh_columns
 from spotfield.tl._units import CellOptions, sample_units
 
@@ -329,6 +331,8 @@ def curating(clusters: Clusters) -> Iterator[None]:
     sdata, maxima = clusters.sdata, clusters.result
     fingerprint, grouping, old_names = maxima.latest, clusters.grouping, clusters.groups().categories
     alike: dict[str, tuple[dict, dict]] = {}
+    domains = [one for one in results(sdata) if one.step == "tl.domains" and one.params["flavor"] != "paper"]
+    before = {one.key: _states_under(sdata, one) for one in domains if not staleness(sdata, one, read=False)}
     with transaction(sdata):
         yield
         for record in results(sdata):
@@ -346,3 +350,15 @@ def curating(clusters: Clusters) -> Iterator[None]:
                 fields[record.key] = find_field(sdata, fields_of(record)[0].key)
         for options, fields in alike.values():
             add_maps(sdata, fields, None, maxima_key=maxima.key, **options)
+        # Domains are found from the states, so they hold for as long as the same ones have a type.
+        for record in (one for one in results(sdata) if before.get(one.key) and one.key in sdata.labels):
+            if staleness(sdata, record, read=False) and before[record.key] == _states_under(sdata, record):
+                follow_types(sdata, record)
+
+
+def _states_under(sdata: SpatialData, domains: Record) -> list | None:
+    """What tells the states of each map that some domains were found on, and which of them have a type."""
+    models = [source.model if (source := lookup(sdata, key)) else {} for key in domains.inputs]
+    if is_cropped(sdata, domains) or not all("tissue" in model for model in models):
+        return None
+    return [(model["tissue"]["sizes"].tolist(), (model["state_types"] >= 0).tolist()) for model in models]

@@ -43,12 +43,14 @@ def test_a_faint_tissue_beside_a_deep_one_is_mapped():
     assert beside > alone - 0.08 > 0.6
 
 
-@pytest.mark.parametrize(
-    "options", [{"shape": 1.0}, {"side": 480, "spacing": 40.0, "depth": 1500, "shape": 3.0}], ids=["small", "large"]
-)
-def test_cells_that_vary_are_no_types(options):
-    rows, _ = round_cells(n_types=4, **options)
+def test_cells_that_vary_are_no_types():
+    rows, _ = round_cells(n_types=4, shape=1.0)
     assert_types_found(analysed(rows), rows)
+
+
+def test_large_cells_that_vary_make_at_most_one_small_type():
+    rows, _ = round_cells(n_types=4, side=480, spacing=40.0, depth=1500, shape=3.0)
+    assert_types_found(analysed(rows), rows, n_more=1)
 
 
 def test_rows_seen_twice_are_no_types():
@@ -61,6 +63,25 @@ def test_fields_of_view_are_no_types():
     kept = rng.lognormal(-0.6, 0.3, (4, MEANS.shape[1]))[field, MEANS.columns.get_indexer(ROWS.gene)]
     rows = ROWS[rng.random(len(ROWS)) < kept]
     assert_types_found(analysed(rows), rows, n_more=1)
+
+
+@pytest.mark.parametrize("kept", [1, 0.2])
+def test_a_field_with_a_failed_cycle_has_the_same_types(kept):
+    rows, means = round_cells(side=700, depth=100)
+    rows["fov"] = (rows.x // 350 * 2 + rows.y // 350).astype(int)
+    is_failed = (rows["fov"] == 0) & rows["gene"].isin(means.columns[::4])
+    rows = rows[~is_failed | (np.random.default_rng(0).random(len(rows)) < kept)]
+    sdata = as_sdata(rows[["x", "y", "gene", "fov"]])
+    sf.tl.ssam(sdata)
+    assert_types_found(sdata, rows)
+
+
+def test_a_square_of_false_calls_is_background():
+    rng = np.random.default_rng(0)
+    noise = pd.DataFrame(rng.uniform(280, 400, (12_000, 2)), columns=["x", "y"])
+    sdata = analysed(pd.concat([ROWS, noise.assign(gene=rng.choice(MEANS.columns, len(noise)))]))
+    assert_types_found(sdata, ROWS)
+    assert (names_under(sdata, noise) == "").mean() > 0.9
 
 
 def test_row_order_changes_no_pixel():

@@ -52,6 +52,22 @@ def test_a_rename_carries_through_with_nothing_run_again(sdata, tmp_path, monkey
     assert "out of date" not in (tmp_path / "report.html").read_text("utf-8").lower() + caplog.text
 
 
+def test_domains_outlast_a_merge_and_a_split_and_are_named_after_their_types(sdata):
+    sf.tl.curate_domains(sdata, rename={"1": "Top"})
+    pixels, before = sdata["domains"].to_numpy(), sf.get.domain_composition(sdata, normalize=None)
+    sf.tl.curate_clusters(sdata, merge={"Both": ["0", "1"]})
+    after = sf.get.domain_composition(sdata, normalize=None)
+    np.testing.assert_array_equal(sdata["domains"], pixels)
+    pd.testing.assert_series_equal(after["Both"], before["0"] + before["1"], check_names=False)
+    main = after.idxmax(axis=1).replace(r"^(\d+)$", r"type \1", regex=True)
+    assert list(sdata["domains_table"].obs["suggested_name"].str.split(" + ", regex=False).str[0]) == list(main)
+    sf.tl.curate_clusters(sdata, reset=True)
+    pd.testing.assert_frame_equal(sf.get.domain_composition(sdata, normalize=None), before)
+    sf.tl.curate_clusters(sdata, drop="0")
+    with refused(sdata, "Run `tl.domains`"):
+        sf.tl.curate_domains(sdata, reset=True)
+
+
 def test_after_a_merge_only_what_read_the_changed_pixels_is_refused(sdata, tmp_path):
     sf.pp.count_transcripts(sdata, cells_key="nuclei")
     sf.tl.map_cell_types(sdata, signatures=reference(), key_added="guided")

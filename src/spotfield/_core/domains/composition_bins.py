@@ -16,7 +16,7 @@ from spotfield._core.runtime.memory import blank
 
 _WINDOWS_AT_ONCE = 4096
 # Stray molecules on glass label a few percent of it, and a lone cell in loose tissue well over this.
-_DEBRIS, _ENCLOSED_DEBRIS = 0.1, 0.045
+_DEBRIS, _ENCLOSED_DEBRIS = 0.1, 0.03
 
 
 @dataclass(frozen=True)

@@ -51,10 +51,15 @@ class Fit:
             self.units = replace(self.units, counts=scaled(self._raw, samples, 1 / self.efficiencies))
 
     def _settled(self, labels: np.ndarray) -> np.ndarray:
-        """After a little EM, in which a gene that comes in bursts counts for less."""
+        """After a little EM. While the main kinds are sought, a gene that comes in bursts counts for less.
+
+        Subtypes may differ in just such a gene, as the cells of an islet do.
+        """
         counts, is_placed = self.units.counts, labels >= 0
-        weights = 1 / measure_dispersion(counts[is_placed], labels[is_placed])
-        return relabel(scaled(counts, np.zeros(len(labels), int), weights[None]), labels, _EM_STEPS)
+        if not self.labels.any():
+            weights = 1 / measure_dispersion(counts[is_placed], labels[is_placed])
+            counts = scaled(counts, np.zeros(len(labels), int), weights[None])
+        return relabel(counts, labels, _EM_STEPS)
 
     def _keep_confirmed(self, candidates: np.ndarray, dispersion: np.ndarray) -> None:
         fold = min(_LEAST_FOLD + _FOLD_A_DRIFT * self.drift, _MOST_FOLD)

@@ -107,54 +107,81 @@ def _of_another_family(fits: np.ndarray, sizes: np.ndarray, families: np.ndarray
     return (families >= 0) & (votes.argmax(axis=1)[nearest] != families)
 
 
+class _Match(NamedTuple):
+    """The states that were found de novo, against the reference."""
+
+    fits: np.ndarray  #: states by types, from `marker_fit`
+    is_known: np.ndarray  #: by state: whether the reference has it
+    given: np.ndarray  #: the reference's frequencies, as this slide detects its genes
+    efficiencies: np.ndarray
+
+
+def _match(
+    found: TissueModel, states: np.ndarray, shared: sparse.csr_array, means: np.ndarray, positions: np.ndarray
+) -> _Match:
+    """`shared` has the units' counts of the reference's genes, and `states` their states."""
+    fits = marker_fit(found.profiles, found.sizes, means, positions)
+    best = fits.max(axis=1)
+    is_known = found.is_cell & (best >= LEAST_FIT)
+    is_known &= ~_of_another_family(fits, found.sizes * is_known, found.families)
+    # Only states that have a type set the efficiencies, which could otherwise explain any state away, as they could
+    # a lone one.
+    given, efficiencies = _with_efficiencies(shared[is_known[states] & (is_known.sum() > 1)], means)
+    by_state = label_sums(shared, states)
+    misfits = np.array([_misfit(one, given) for one in by_state])
+    usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
+    is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
+    # False calls fall on all genes alike. A state that they explain is poor cells of known types.
+    with_noise = np.vstack([given, np.full(len(positions), 1 / len(positions))])
+    is_noisy = np.array([_misfit(one, with_noise) for one in by_state]) < misfits / 2
+    return _Match(fits, is_known | (is_noisy & found.is_cell & is_known.any()), given, efficiencies)
+
+
+def _share_out(match: _Match, states: np.ndarray, shared: sparse.csr_array) -> np.ndarray:
+    """Each unit's type among those that fit its state. The states that the reference lacks follow its types."""
+    rows = match.is_known[states]
+    evidence = shared[rows] @ log_ratios(match.given / frequencies(totals_by_gene(shared) + 0.5))
+    is_candidate = match.fits >= _NEARLY * match.fits.max(axis=1, keepdims=True)
+    labels = len(match.given) + np.searchsorted(np.flatnonzero(~match.is_known), states)
+    labels[rows] = np.where(is_candidate[states[rows]], evidence, -np.inf).argmax(axis=1)
+    return labels
+
+
+def _model(fit: Fit, found: TissueModel, match: _Match, labels: np.ndarray, positions: np.ndarray) -> TissueModel:
+    """That whose states are the `labels` of the units."""
+    counts, n_known, rows = fit.units.counts, len(match.given), match.is_known[fit.labels]
+    is_cell = np.append(np.ones(n_known, bool), found.is_cell[~match.is_known])
+    sizes, overall = np.bincount(labels, minlength=len(is_cell)), frequencies(totals_by_gene(counts) + 0.5)
+    # Genes that the reference lacks are learnt from the units alone.
+    seen = ratios_of(label_sums(counts, labels, len(sizes)), overall) * overall
+    in_shared = seen[:n_known, positions].sum(axis=1, keepdims=True)
+    seen[:n_known, positions] = _adapted(counts[rows][:, positions], labels[rows], match.given) * in_shared
+    ratios = fit.by_sample(seen / overall)
+    ratios[:, n_known:] *= _UNKNOWN_ODDS
+    profiles, has_cells = seen.astype(np.float32), sizes * depths(counts).mean() > _REFERENCE_MOLECULES
+    profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
+    usual_depths = np.bincount(labels, depths(counts), len(sizes)) / sizes.clip(1)
+    families = label_sums(one_hot(found.families[fit.labels] + 1), labels, len(sizes)).argmax(axis=1) - 1
+    tree = tree_of_profiles(profiles)
+    return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families, found.drift, found.dispersion)
+
+
 def guide(units: Units, genes: Sequence[str], means: np.ndarray, positions: np.ndarray, seed: int) -> Guided:
     """Find states de novo, keep those that no type fits, and share the other units out over the reference's types."""
     with serial_blas():
-        fit = Fit(units, genes, seed)
+        fit, n_known = Fit(units, genes, seed), len(means)
         found = fit.run()
-        counts, states, shared = fit.units.counts, fit.labels, fit.units.counts[:, positions]
-        fits = marker_fit(found.profiles, found.sizes, means, positions)
-        best = fits.max(axis=1)
-        is_known = found.is_cell & (best >= LEAST_FIT)
-        is_known &= ~_of_another_family(fits, found.sizes * is_known, found.families)
-        # Only states that have a type set the efficiencies, which could otherwise explain any state away, as they
-        # could a lone one.
-        given, efficiencies = _with_efficiencies(shared[is_known[states] & (is_known.sum() > 1)], means)
-        by_state = label_sums(shared, states)
-        misfits = np.array([_misfit(one, given) for one in by_state])
-        usual_misfit, usual_fit = np.quantile([misfits, best], 0.5, 1, weights=found.sizes, method="inverted_cdf")
-        is_known &= (misfits < max(_LEAST_MISFIT, 2 * usual_misfit)) | (best > _NEARLY * usual_fit)
-        # False calls fall on all genes alike. A state that they explain is poor cells of known types.
-        with_noise = np.vstack([given, np.full(len(positions), 1 / len(positions))])
-        is_noisy = np.array([_misfit(one, with_noise) for one in by_state]) < misfits / 2
-        is_known |= is_noisy & found.is_cell & is_known.any()
-
-        # A unit chooses among the types that fit its state.
-        rows, lacking, n_known = is_known[states], np.flatnonzero(~is_known), len(means)
-        evidence = shared[rows] @ log_ratios(given / frequencies(totals_by_gene(shared) + 0.5))
-        labels = n_known + np.searchsorted(lacking, states)
-        labels[rows] = np.where((fits >= _NEARLY * best[:, None])[states[rows]], evidence, -np.inf).argmax(axis=1)
-        sizes = np.bincount(labels, minlength=n_known + len(lacking))
-        # Genes that the reference lacks are learnt from the units alone.
-        overall = frequencies(totals_by_gene(counts) + 0.5)
-        seen = ratios_of(label_sums(counts, labels, len(sizes)), overall) * overall
-        in_shared = seen[:n_known, positions].sum(axis=1, keepdims=True)
-        seen[:n_known, positions] = _adapted(shared[rows], labels[rows], given) * in_shared
-        profiles = seen.astype(np.float32)
-        has_cells = sizes * depths(counts).mean() > _REFERENCE_MOLECULES
-        profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
-        own_fit = np.diag(marker_fit(profiles, sizes, means, positions)) * _purities(
-            label_sums(shared, labels, len(sizes))[:n_known] + given, given
-        )
+        shared = fit.units.counts[:, positions]
+        match = _match(found, fit.labels, shared, means, positions)
+        labels = _share_out(match, fit.labels, shared)
+        model = _model(fit, found, match, labels, positions)
+        purities = _purities(label_sums(shared, labels, len(model.sizes))[:n_known] + match.given, match.given)
+        own_fit = np.diag(marker_fit(model.profiles, model.sizes, means, positions)) * purities
+    own_fit[model.sizes[:n_known] == 0] = np.nan
+    lacking = ~match.is_known
     weights = found.sizes[lacking, None]
     unknown = number_by_size(without_gaps(found.types()[lacking]), weights=weights[:, 0])
-    unknown_fit = label_sums(best[lacking, None] * weights, unknown) / label_sums(weights, unknown)
-    usual_depths = np.bincount(labels, depths(counts), len(sizes)) / sizes.clip(1)
-    is_cell = np.append(np.ones(n_known, bool), found.is_cell[lacking])
-    tree = tree_of_profiles(profiles)
-    ratios = fit.by_sample(seen / overall)
-    ratios[:, n_known:] *= _UNKNOWN_ODDS
-    families = label_sums(one_hot(found.families[states] + 1), labels, len(sizes)).argmax(axis=1) - 1
-    model = TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families, found.drift, found.dispersion)
+    nearest_fit = match.fits[lacking].max(axis=1, keepdims=True)
+    unknown_fit = label_sums(nearest_fit * weights, unknown) / label_sums(weights, unknown)
     types = np.append(np.arange(n_known), np.where(unknown < 0, -1, n_known + unknown))
-    return Guided(model, types, np.append(np.where(sizes[:n_known] > 0, own_fit, np.nan), unknown_fit), efficiencies)
+    return Guided(model, types, np.append(own_fit, unknown_fit), match.efficiencies)

@@ -60,9 +60,9 @@ def colors_for(
 
 
 def captioned(name: str, markers: str, suggestion: Any) -> str:
-    """A type's name with its markers and, while it is only a number, with its suggested name marked as a question."""
+    """A name with any markers and, while it is only a number, with its suggested name marked as a question."""
     guess = f" ({suggestion}?)" if isinstance(suggestion, str) and suggestion and name[:1].isdecimal() else ""
-    return name if markers in name else f"{name}{guess}: {markers}"
+    return name + guess if markers in name else f"{name}{guess}: {markers}"
 
 
 def label_dtype(n_classes: int) -> type:

@@ -13,7 +13,7 @@ from spotfield._core.geometry.grid import Grid, Raster, count_labels
 from spotfield._core.geometry.patches import filled_windows
 from spotfield._elements.maps.class_maps import ClassMap, class_table, colors_for, read_class_map, store_class_map
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
-from spotfield._elements.maps.names import legend_of, renamed_since
+from spotfield._elements.maps.names import legend_of, renamed_since, suggest_domain_names
 from spotfield._elements.store.fingerprints import to_json
 from spotfield._elements.store.freshness import is_cropped
 from spotfield._elements.store.lookup import lookup
@@ -39,6 +39,7 @@ def store_domains(
     obs = {"area": pixels.sum(axis=1) * pixel_area, "cell_area": in_cells * pixel_area}
     table = class_table(key, "domain", names, shares, types, colors_for(sdata, names, "domain"), obs)
     store_class_map(sdata, key, record, Raster(like.grid, labels), like.frame, table)
+    suggest_domain_names(sdata.tables[f"{key}_table"], sdata.tables.get(f"{record.params['labels_key']}_table"))
 
 
 def read_states(
@@ -61,7 +62,9 @@ def read_states(
     return (pixels, classes[0]) if all(np.array_equal(one, classes[0]) for one in classes) else None
 
 
-def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_domains: int) -> np.ndarray:
+def count_types(
+    sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_domains: int, types: list[str]
+) -> np.ndarray:
     """Domains by classes, background first: the pixels of `labels` on the map that `domains` were found on."""
     key = domains.result.params["labels_key"] if domains.result else ""
     if key not in sdata.labels or finest(sdata.labels[key]).shape != labels.shape:
@@ -69,7 +72,7 @@ def count_types(sdata: SpatialData, domains: ClassMap, labels: np.ndarray, n_dom
             f"{domains.key!r} has been cropped, and cannot be measured without the same crop of {key!r}. "
             "Crop both, or run `tl.domains` again."
         )
-    class_map, types = read_class_map(sdata, key, strict=False), types_of(sdata, domains)
+    class_map = read_class_map(sdata, key, strict=False)
     names = list(dict.fromkeys([*types, *class_names(class_map)]))
     classes, counts = read_classes(class_map, names).data, np.zeros((n_domains + 1) * (len(names) + 1), np.int64)
     for window in filled_windows(labels):
@@ -84,15 +87,16 @@ def type_areas(sdata: SpatialData, domains: ClassMap) -> np.ndarray:
     if domains.result is None or not is_cropped(sdata, domains.result):
         return table.to_df().to_numpy() * table.obs["cell_area"].to_numpy()[:, None]
     labels, rows = computed(domains.array.data), table.obs["label"].to_numpy() - 1
-    pixels = count_types(sdata, domains, labels, max(int(labels.max()), rows.max() + 1))
+    pixels = count_types(
+        sdata, domains, labels, max(int(labels.max()), rows.max() + 1), types_of(sdata, domains.result)
+    )
     return pixels[rows, 1:] * np.prod(spacing(domains))
 
 
-def types_of(sdata: SpatialData, domains: ClassMap) -> list[str]:
+def types_of(sdata: SpatialData, record: Record) -> list[str]:
     """The columns of the domains' table, by the names that their map has for them now."""
-    types, record = list(domains.table.var_names), domains.result
-    source = record and lookup(sdata, record.params["labels_key"])
-    if not record or not source or source.table is None or record.inputs.get(source.key) != source.fingerprint:
+    types, source = list(record.table.var_names), lookup(sdata, record.params["labels_key"])
+    if not source or source.table is None or record.inputs.get(source.key) != source.fingerprint:
         return types
     names = renamed_since(record, source.key, legend_of(source.table, "cell_type"))
     return [names.get(name, name) for name in types]

@@ -21,7 +21,7 @@ _OPTIONS = {"cell_type": "labels_key", "domain": "domains_key"}
 def legend_of(table: AnnData, column: str) -> dict[str, str]:
     """`Record.legends` of a map with this table."""
     legend = dict(zip(map(str, table.obs["label"]), map(str, table.obs[column]), strict=True))
-    lineages = table.obs["lineage"] if "suggested_name" in table.obs else ()
+    lineages = table.obs["lineage"] if "name_evidence" in table.obs else ()
     return {f"lineage of {label}": str(name) for label, name in zip(legend, lineages, strict=False)} | legend
 
 
@@ -29,6 +29,17 @@ def lineage_names(names: Sequence[str], lineages: np.ndarray) -> list[str]:
     """Each lineage is named after its first few types."""
     members = [[names[one] for one in np.flatnonzero(lineages == number)] for number in range(lineages.max() + 1)]
     return [" + ".join(some if len(some) < 5 else [*some[:3], f"{len(some) - 3} more"]) for some in members]
+
+
+def suggest_domain_names(domains: AnnData, types: AnnData | None) -> None:
+    """Name each domain after its main types: by their names or, where those are numbers, their suggested ones."""
+    names = {name: f"type {name}" for name in domains.var_names if name.isdecimal()}
+    if types is not None and "suggested_name" in types.obs:
+        suggested = types.obs.set_index("cell_type")["suggested_name"].dropna()
+        names |= {name: suggestion for name, suggestion in suggested.items() if name in names}
+    shares = domains.to_df().rename(columns=names).T.groupby(level=0).sum()
+    main = (shares[domain].nlargest(2) for domain in shares)
+    domains.obs["suggested_name"] = [" + ".join(one.index[one >= one.max() / 2]) for one in main]
 
 
 def renamed_since(reader: Record, key: str, legend: Mapping[str, str]) -> dict[str, str]:
@@ -41,7 +52,7 @@ def rename_map(sdata: SpatialData, record: Record, column: str, names: Mapping[s
     with keeping_readers(sdata, record.key, column):
         for key in filter(sdata.tables.__contains__, record.names):
             _rename_column(sdata.tables[key], column, names, colors)
-        if "suggested_name" in (obs := record.table.obs):
+        if "name_evidence" in (obs := record.table.obs):
             lineages = pd.factorize(obs["lineage"])[0]
             obs["lineage"] = pd.Categorical.from_codes(lineages, lineage_names(list(obs[column]), lineages))
 
@@ -102,6 +113,7 @@ def _follow(sdata: SpatialData, reader: Record, column: str, names: Mapping[str,
     reader.table.uns["spotfield"] = reader.to_uns()
     if reader.step == "tl.domains":
         reader.table.var_names = [names.get(name, name) for name in reader.table.var_names]
+        suggest_domain_names(reader.table, sdata.tables.get(f"{reader.params['labels_key']}_table"))
     elif reader.step == "tl.filter_map":
         rename_map(sdata, reader, column, names, colors)
     elif reader.step == "tl.sparcle" and "cluster" not in column_records(reader.table):

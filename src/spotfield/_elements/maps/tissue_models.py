@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
+from spotfield._core.model.discovery import discover, model_of_labels
 from spotfield._core.model.tissue import TissueModel, Typed
+from spotfield._core.model.units import Part, units_of_cells
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import derived_record
@@ -20,6 +22,8 @@ from spotfield._elements.store.record import Record
 #: The type of a cell with no evidence. Missing labels would stop squidpy.
 UNASSIGNED = "unassigned"
 UNASSIGNED_COLOR = "#b0b0b0"
+# The user's types are lineages of their own at this share of the usual distance, since no two are one type.
+_GIVEN_SPREAD = 0.4
 
 
 @dataclass
@@ -37,6 +41,17 @@ class NamedModel:
         """Its types are not plain numbers, which would be taken for those of a map."""
         typed = Typed.of(model, model.types())
         return cls(typed, list(genes), [f"c{number}" for number in range(len(typed.lineages))])
+
+    @classmethod
+    def of_cells(cls, parts: Sequence[Part], genes: Sequence[str], seed: int) -> NamedModel:
+        """Found in the cells of one or several samples."""
+        return cls.fitted(discover(units_of_cells(parts), genes, seed), genes)
+
+    @classmethod
+    def of_labels(cls, cells: Part, labels: np.ndarray, names: Sequence[str], genes: Sequence[str]) -> NamedModel:
+        """With the user's types, of which each cell has one or -1."""
+        model = model_of_labels(cells.counts, cells.places, labels, len(names))
+        return cls(Typed.of(model, np.arange(len(names)), _GIVEN_SPREAD), list(genes), list(names))
 
     @property
     def lineage_names(self) -> list[str]:

@@ -10,14 +10,12 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells.cleaning.model import Cells
 from spotfield._core.model.counting import with_columns
-from spotfield._core.model.discovery import discover, model_of_labels
 from spotfield._core.model.evidence import Typing
-from spotfield._core.model.tissue import Typed
-from spotfield._core.model.units import Part, set_apart, units_of_cells
+from spotfield._core.model.units import Part, set_apart
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.tissue_models import NamedModel, stored_model
 from spotfield._elements.segmentation.counted import TablePart
-from spotfield._elements.segmentation.given_types import GIVEN_SPREAD, as_types
+from spotfield._elements.segmentation.given_types import as_types
 from spotfield._elements.store.lookup import column_records
 from spotfield._elements.store.record import Record
 
@@ -70,13 +68,12 @@ def fitted_models(
     """One model for all samples: that of the `given` types, or else of those that their cells show."""
     parts = [Part(with_columns(cells.counts, cells.genes, len(genes)), cells.census.centres) for _, _, cells in samples]
     if given is None:
-        named = NamedModel.fitted(discover(units_of_cells(parts), genes, seed), genes)
+        named = NamedModel.of_cells(parts, genes, seed)
     else:
         listed_rows = [(part, sample.part.rows) for part, sample in zip(parts, samples, strict=True)]
         counts = sparse.vstack([part.counts[rows] for part, rows in listed_rows], "csr")
         places = np.vstack([set_apart(part.places[rows, :2], at) for at, (part, rows) in enumerate(listed_rows)])
-        model = model_of_labels(counts, places, given.codes.astype(int), len(given.categories))
-        named = NamedModel(Typed.of(model, np.arange(len(model.sizes)), GIVEN_SPREAD), genes, list(given.categories))
+        named = NamedModel.of_labels(Part(counts, places), given.codes.astype(int), given.categories, genes)
     return [NamedModel(named.typed.of_sample(at), genes, named.names) for at in range(len(samples))]
 
 

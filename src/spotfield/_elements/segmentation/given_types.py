@@ -11,10 +11,8 @@ from spatialdata import SpatialData
 from spotfield._core.cells.slide_model import sample_cells
 from spotfield._core.field.bandwidth import choose_bandwidth
 from spotfield._core.geometry.hulls import DIRECTIONS, centres_of, reach_of
-from spotfield._core.model.discovery import discover, model_of_labels
 from spotfield._core.model.reference import likeliest_reference_types
-from spotfield._core.model.tissue import Typed
-from spotfield._core.model.units import SPACING, Part, Units, sample_heaps, units_of_cells
+from spotfield._core.model.units import SPACING, Part, sample_heaps
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield._elements.maps.class_pixels import derived_record
@@ -27,8 +25,6 @@ from spotfield._elements.store.frame import apply
 from spotfield._elements.store.rasters import values_at
 from spotfield._elements.store.record import Record
 
-#: The user's types are lineages of their own at this share of the usual distance, since no two are one type.
-GIVEN_SPREAD = 0.4
 _SAMPLE_SHARE = 0.5  # of the map's sample
 # What annotation tools write where they have no label.
 _NO_TYPE = {
@@ -145,11 +141,6 @@ def model_for(
     tiles, spacing = segments.tiles, SPACING * choose_bandwidth(segments.tiles)
     cells, counts, places = sample_cells(tiles, segments.cells, tiles.genes, spacing, _SAMPLE_SHARE)
     if given is not None:
-        model = model_of_labels(counts, places, given.codes[cells], len(given.names))
-        return NamedModel(Typed.of(model, np.arange(len(given.names)), GIVEN_SPREAD), tiles.genes, given.names)
-    if not counts.nnz:
-        return NamedModel.fitted(
-            discover(Units.of([sample_heaps(tiles, tiles.genes, spacing, _SAMPLE_SHARE)], spacing), tiles.genes, seed),
-            tiles.genes,
-        )
-    return NamedModel.fitted(discover(units_of_cells([Part(counts, places)]), tiles.genes, seed), tiles.genes)
+        return NamedModel.of_labels(Part(counts, places), given.codes[cells], given.names, tiles.genes)
+    part = Part(counts, places) if counts.nnz else sample_heaps(tiles, tiles.genes, spacing, _SAMPLE_SHARE)
+    return NamedModel.of_cells([part], tiles.genes, seed)
