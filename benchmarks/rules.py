@@ -19,7 +19,7 @@ from spatialdata import SpatialData
 
 import spotfield as sf
 from spotfield._core.cells.cleaning import leaks
-from spotfield._core.model import discovery, evidence, guided, tissue, tree
+from spotfield._core.model import discovery, evidence, guided, tissue
 from spotfield._core.type_map import likelihood
 
 
@@ -74,8 +74,8 @@ def guided_by_other_half(name):
     return f"{name} guided by its other half, right {(found == truth[scored]).mean():.3f}"
 
 
-def unweighted(ratios, totals, dispersion, strays=evidence.STRAY_SHARE):
-    return evidence.log_ratios(ratios, strays)
+def unweighted(ratios, totals, dispersion):
+    return evidence.log_ratios(ratios)
 
 
 def plainly_settled(fit, labels):
@@ -95,10 +95,7 @@ RULES = {
         [*MAPS, *CELLS, (guided_by_other_half, "starmap")],
     ),
     "bursty genes count less in the main kinds": ([(discovery.Fit, "_settled", plainly_settled)], [MAPS[1], CELLS[1]]),
-    "false calls are levelled": ([(discovery, "with_usual_noise", lambda pooled: pooled)], MAPS),
     "usual types are looked for": ([(discovery, "look_for", lambda counts, labels, known: labels)], MAPS),
-    "states of one name join sooner": ([(tree, "_SAME_NAME", 1.0)], MAPS),
-    "fewer strays in cells": ([(tissue, "STRAYS_IN_CELLS", evidence.STRAY_SHARE)], CELLS),
     "neighbours are a prior": ([(evidence, "_ELSEWHERE", 1e6)], CELLS),
     "unknown types are doubted": ([(guided, "_UNKNOWN_ODDS", 1.0)], [(guided_by_other_half, "starmap")]),
     "profiles adapt to the slide": ([(guided, "_EVEN_GAIN", 1e6)], [(guided_by_other_half, "starmap")]),

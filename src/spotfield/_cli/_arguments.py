@@ -63,6 +63,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 run.error(f"--cells-{name.replace('_', '-')} needs --cells")
         if args.samples and (len(args.input) > 1 or args.points_key):
             run.error("--samples is for one store, and cannot go with --points-key")
+        if (args.sample_column or args.find_samples) and len(args.samples or args.input) > 1:
+            run.error("--sample-column and --find-samples are for one INPUT, and cannot go with --samples")
+        if args.sample_column and args.find_samples:
+            run.error("give either --sample-column or --find-samples")
         if args.cells and len(args.cells) not in (len(args.samples or args.input), 0 if args.samples else 1):
             run.error("give --cells once for each sample")
     return args
@@ -92,6 +96,8 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     add("--min-qv", type=float, metavar="QV", help="the lowest quality of a Xenium transcript to use (20)")
     add("--points-key", nargs="+", metavar="NAME", help="the points element of a store, or the pieces of one slide")
     add("--samples", nargs="+", metavar="NAME", help="the points elements of a store that are separate samples")
+    add("--sample-column", metavar="NAME", help="the column of INPUT that tells its samples apart")
+    add("--find-samples", action="store_true", help="take the cores or sections of one slide as samples")
 
     add = run.add_argument_group("cell types and domains").add_argument
     add(

@@ -113,6 +113,11 @@ def read_samples(args: Namespace, paths: dict[str, Path]) -> tuple[SpatialData, 
     if len(objects) > 1:
         return _joined(objects, samples)
     (sdata,) = objects.values()
+    if args.sample_column:
+        whole = (args.points_key or [min(sdata.points, key=len)])[0]
+        sf.pp.split_samples(sdata, column=args.sample_column, points_key=whole)
+        names = [key.removesuffix(f"_{whole}") for key in sdata.points if key.endswith(f"_{whole}")]
+        return sdata, [Sample(name, [f"{name}_{whole}"], samples[0].cells_key) for name in _checked(names)]
     if not args.samples:
         return sdata, [replace(samples[0], name="")]
     given = [_split_name(word) for word in args.samples]
@@ -159,7 +164,7 @@ def _read_store(args: Namespace, path: Path) -> SpatialData:
     # Images are not copied to another store.
     stays = path.resolve().parent == args.out.resolve() and path.resolve().name == STORE
     sdata = read_zarr(path, selection=None if stays else ("labels", "points", "shapes", "tables"))
-    if not sdata.points:
+    if not sdata.points and not any(name.startswith("square_") for name in sdata.tables):
         raise ValueError(f"The store {path} has no points.")
     return sdata
 

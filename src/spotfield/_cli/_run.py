@@ -118,6 +118,8 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
         keys = {one.name: one.cells_key for one in samples} if several else samples[0].cells_key
         points |= {"cell_column": args.cell_column} if args.cell_column else {"cells_key": keys}
     sf.tl.ssam(sdata, **points, **types, **sizes, **scale, **shared)
+    if args.find_samples:
+        sf.tl.find_samples(sdata, points_key=samples[0].points_key)
     if has_cells:
         _make_cells(sdata, samples, decontaminate=not args.no_decontaminate, ndim=args.ndim or 2, **cells, **shared)
     return sdata, samples

@@ -13,7 +13,7 @@ from spatialdata import SpatialData
 
 from spotfield import get
 from spotfield._elements.store.notes import notes
-from spotfield._report import classes, doubts, heatmaps, layers, words
+from spotfield._report import by_sample, classes, doubts, heatmaps, layers, words
 from spotfield._report.fields import compare_fields
 from spotfield._report.samples import Sample
 from spotfield._report.survey import SCORE_STEPS, Survey, survey
@@ -65,6 +65,7 @@ def report_page(
         "radius": _NEIGHBOR_RADIUS,
         "neighbor_fold": 2**_NEIGHBOR_LOG2,
         "options": _options(samples[0]),
+        **by_sample.compared(sdata, samples, shown),
     }
     return _render("report.html", parts)
 
@@ -159,7 +160,7 @@ def _render(template: str, parts: dict[str, Any]) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_function"] = lambda data, **_: json.dumps(data, default=np.generic.item)
-    environment.filters |= {"percent": words.percent, "counted": words.counted}
+    environment.filters |= {"percent": words.percent, "counted": words.counted, "some": words.some}
     environment.globals["leaflet"] = _leaflet
     return environment.get_template(template).render(parts)
 

@@ -82,5 +82,5 @@ def _areas(sample: str, columns: Sequence[str], maps: Sequence[ClassMap]) -> pd.
         labelled = rasters[-1][rows] > 0
         combined = np.ravel_multi_index([one[rows][labelled] for one in rasters], shape)
         pixels += np.bincount(combined, minlength=len(pixels))
-    areas = combinations(sample, columns, names).assign(_amount=pixels * np.prod(spacing(maps[0])))
+    areas = combinations(sample, maps, columns).assign(_amount=pixels * np.prod(spacing(maps[0])))
     return areas[pixels > 0]

@@ -99,7 +99,7 @@ def _sum_molecules(sdata: SpatialData, sample: str, key: str, columns: Sequence[
     counts = pd.DataFrame()
     for part in run(tasks, "Summing molecules"):
         counts = counts.add(part, fill_value=0)
-    obs = combinations(sample, columns, names).iloc[counts.index].dropna()
+    obs = combinations(sample, maps, columns).iloc[counts.index].dropna()
     return obs, {"X": counts.loc[obs.index, natsorted(counts.columns)]}
 
 

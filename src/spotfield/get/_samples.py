@@ -4,15 +4,19 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import geopandas as gpd
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from natsort import natsorted
 from spatialdata import SpatialData
 
+from spotfield._core.geometry.polygon_pixels import pixels_in
 from spotfield._core.runtime.checks import listed
-from spotfield._elements.maps.class_maps import ClassMap, read_class_map
+from spotfield._core.runtime.memory import blank
+from spotfield._elements.maps.class_maps import ClassMap, label_dtype, read_class_map
 from spotfield._elements.maps.class_pixels import class_names, domains_of, read_classes
 from spotfield._elements.maps.tissue_models import UNASSIGNED, map_under, model_of_map
 from spotfield._elements.segmentation.footprints import classes_under_cells, commonest_classes
@@ -21,6 +25,7 @@ from spotfield._elements.store.cell_tables import CELL_TABLES, cell_table
 from spotfield._elements.store.fingerprints import fingerprint_of
 from spotfield._elements.store.keys import resolve
 from spotfield._elements.store.lookup import column_records, lookup, results
+from spotfield._elements.store.sample_outlines import sample_outlines
 
 #: One element, the ending that the samples' elements share, a list, or the elements by sample.
 Keys = str | Sequence[str] | Mapping[str, str] | None
@@ -71,12 +76,16 @@ class Samples:
         return True
 
     def maps(self, sdata: SpatialData, columns: Sequence[str]) -> dict[str, list[ClassMap]]:
-        """By sample, a map for each of `columns`."""
+        """By sample, a map for each of `columns`, after one of the samples on its slide if it has such."""
         if unknown := [column for column in columns if column not in MAP_COLUMNS]:
             raise ValueError(f"Maps have only {listed(MAP_COLUMNS)}. For {listed(unknown)}, name cells in `table_key`.")
         maps = {sample: [_class_map(sdata, key, column) for column in columns] for sample, key in self.keys.items()}
         for alike in zip(*maps.values(), strict=True):
             _check_same_meaning(alike)
+        for sample, key in self.keys.items():
+            if (outlines := sample_outlines(sdata, _points(sdata, key))) is not None:
+                names = outlines.index if len(self.keys) == 1 else f"{sample} " + outlines.index
+                maps[sample].insert(0, _painted(outlines.set_axis(names), read_class_map(sdata, key, strict=False)))
         return maps
 
     def labels(self, sdata: SpatialData, columns: Sequence[str]) -> dict[str, pd.DataFrame]:
@@ -85,6 +94,8 @@ class Samples:
         for sample, key in self.keys.items():
             obs = cell_table(sdata, key).obs
             names = obs["sample"].array if len(self.keys) == 1 and "sample" in obs else [sample] * len(obs)
+            if len(self.keys) > 1 and "sample" in obs and sample_outlines(sdata, _points(sdata, key)) is not None:
+                names = obs["sample"].cat.rename_categories(f"{sample} {{}}".format).array
             values = {"sample": _as_names(names)} | {column: cell_labels(sdata, key, column) for column in columns}
             frames[sample] = pd.DataFrame(values)
         for column in columns:
@@ -95,8 +106,21 @@ class Samples:
         return frames
 
 
-def combinations(sample: str, columns: Sequence[str], names: Sequence[Sequence[str]]) -> pd.DataFrame:
+def _painted(outlines: gpd.GeoSeries, like: ClassMap) -> ClassMap:
+    """The samples as a map with the same pixels."""
+    grid, names = like.grid, dict(enumerate(outlines.index, 1))
+    pixels = blank(grid.shape[-2:], label_dtype(len(names)))
+    for label, outline in enumerate(outlines.to_numpy()[:, None], 1):
+        _, rows, columns = pixels_in(outline, lambda xy: (xy - grid.origin[:2]) / grid.pixel_size, pixels.shape)
+        pixels[rows, columns] = label
+    table = AnnData(obs=pd.DataFrame({"label": list(names), "sample": list(names.values())}, list(map(str, names))))
+    array = like.array.copy(data=np.broadcast_to(pixels, grid.shape))
+    return replace(like, array=array, table=table, column="sample", names=names)
+
+
+def combinations(sample: str, maps: Sequence[ClassMap], columns: Sequence[str]) -> pd.DataFrame:
     """The labels of every combination of some maps' classes, in C order. Background comes first and is missing."""
+    names, columns = [class_names(one) for one in maps], ["sample", *columns][-len(maps) :]
     sizes = [len(some) + 1 for some in names]
     codes = np.indices(sizes).reshape(len(sizes), math.prod(sizes)) - 1
     labels = dict(zip(columns, map(pd.Categorical.from_codes, codes, names, strict=True), strict=True))

@@ -101,10 +101,14 @@ def read_cells(
         if given is None:
             _check_size(_label_area(image.pixels) * scale[0] * scale[1], path)
         is_index = source.get("whole_numbers") and np.allclose(scale[:2], theirs[:2])
-        added = {key_added: _labels(image.pixels, scale, -0.5 if is_index else 0.0, slide.frame)}
+        # A Stereo-seq mask lies on the file's own x and y, to which the chip's offsets have been added.
+        corner = np.multiply(scale, [-0.5 * bool(is_index)] * 2 + [-0.5]) + np.append(source.get("origin", [0, 0]), 0)
+        added = {key_added: _labels(image.pixels, scale, corner, slide.frame)}
         if image.cell_ids:
             added[f"{key_added}_ids"] = _id_table(image.cell_ids, key_added)
     else:
+        if given is None and path.name.startswith("cell-polygons"):
+            given = [1.0]  # proseg writes µm, whatever units it read
         scale = _scale(given, theirs, source)
         shapes = _in_microns(read_outlines(path, named, as_centres=radius is not None), scale, radius, path)
         if given is None and radius is None:
@@ -171,10 +175,10 @@ def _upright(outlines: gpd.GeoSeries, y_range: Sequence[float], path: Path) -> g
     return outlines
 
 
-def _labels(pixels: Any, scale: Sequence[float], shift: float, frame: Frame) -> xr.DataArray:
+def _labels(pixels: Any, scale: Sequence[float], corner: np.ndarray, frame: Frame) -> xr.DataArray:
     ndim = pixels.ndim
     matrix = np.diag([*scale, 1.0])
-    matrix[:3, 3] = np.multiply(scale, [shift, shift, -0.5])
+    matrix[:3, 3] = corner
     model = Labels2DModel if ndim == 2 else Labels3DModel
     chunks = (1, CHUNK, CHUNK)[-ndim:] if isinstance(pixels, np.ndarray) else None
     placed = frame.transformations(ndim, matrix)

@@ -53,6 +53,11 @@ def export_h5ad(sdata: SpatialData, path: str | os.PathLike[str], *, table_key: 
         anndata.io.write_elem(root, "/", table)
         anndata.io.write_elem(root, "obs", _with_plain_text(table.obs))
         anndata.io.write_elem(root, "var", _with_plain_text(table.var))
+        # Before version 0.12, anndata stops at an entry that is None.
+        names: list[str] = []
+        root.visit(names.append)
+        for name in [name for name in names if root[name].attrs.get("encoding-type") == "null"]:
+            del root[name]
     with _replacing(path) as file:
         file.write_bytes(content.getvalue())
 

@@ -48,6 +48,8 @@ class Columns:
     others: dict[str, str] = field(default_factory=dict)
     #: What is added to x and y, in the file's units.
     origin: dict[str, float] = field(default_factory=dict)
+    #: The spots of the chip in one unit of x and y.
+    bin_size: int = 1
 
 
 def _usual(axis: str) -> tuple[str, ...]:
@@ -103,7 +105,16 @@ _FILE_NAMES = (
 
 def find_transcript_file(folder: Path) -> Path:
     """The transcript table in a vendor's output folder, or up to three folders below it."""
+    if (folder / "experiment.spatial").exists():  # Xenium has a file of this name too, in another layout
+        return folder / "transcripts.zarr.zip"
     for depth in range(4):
+        bins = [
+            file
+            for file in entries(folder.absolute(), "*/" * depth + "filtered_feature_bc_matrix.h5")
+            if re.match(r"square_\d+um", file.parent.name)
+        ]
+        if len({file.parents[1] for file in bins}) == 1:
+            return bins[0]  # the finest
         # One table may be there in several file formats.
         tables: dict[str, Path] = {}
         for pattern, entry in itertools.product(_FILE_NAMES, entries(folder, "*/" * depth + "*")):
@@ -119,7 +130,7 @@ def find_transcript_file(folder: Path) -> Path:
     raise ValueError(
         f"{folder} holds no transcript file with a usual name (transcripts.parquet, detected_transcripts.csv, "
         "*_tx_file.csv, transcript_table.csv.gz, *_TranscriptList.csv, *.gef, *.gem.gz, *_results.txt). "
-        "Name the file itself."
+        "Name the file itself. For Visium HD, name a folder that has one slide's binned_outputs."
     )
 
 

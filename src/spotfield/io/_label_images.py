@@ -92,15 +92,19 @@ def _checked(image: np.ndarray, path: Path) -> np.ndarray:
     return image.astype(np.uint32 if highest < 2**32 else np.uint64) if image.dtype.kind == "f" else image
 
 
+def xenium_ids(ids: np.ndarray) -> list[str]:
+    """Before version 1.3 ids are numbers. Since then they are two, of which the first is spelled with a to p."""
+    letters = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
+    return [str(one) if ids.ndim == 1 else f"{one[0]:08x}".translate(letters) + f"-{one[1]}" for one in ids]
+
+
 def _read_xenium(path: Path, index: int) -> LabelImage:
     """A mask of a whole slide takes tens of gigabytes, so it stays in the file."""
     with read_as(path, "Xenium's cells.zarr.zip"), zarr.storage.ZipStore(path, mode="r") as store:
         group = zarr.open_group(store, mode="r")
         mask, ids = group[f"masks/{index}"], group["cell_id"][:]
         to_pixels = np.diag(group["masks/homogeneous_transform"][:])[:2]
-        # Before version 1.3 ids are numbers. Since then they are two, of which the first is spelled with a to p.
-        letters = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
-        names = [str(one) if ids.ndim == 1 else f"{one[0]:08x}".translate(letters) + f"-{one[1]}" for one in ids]
+        names = xenium_ids(ids)
         if "polygon_sets" in group:
             names = [names[cell] for cell in group[f"polygon_sets/{index}/cell_index"][:]]
         labels = group["seg_mask_value"][:].tolist() if "seg_mask_value" in group else range(1, len(names) + 1)

@@ -14,6 +14,7 @@ from spotfield.io._files import entries, read_as
 from spotfield.io._text import open_bytes
 
 _HDF5 = (".hdf5", ".h5")
+_QUPATH_KINDS = ("cell", "PathCellObject"), ("detection", "PathDetectionObject")
 
 
 def read_geometries(path: Path) -> gpd.GeoDataFrame | None:
@@ -36,24 +37,29 @@ def _read_geojson(path: Path) -> gpd.GeoDataFrame:
     # Not with GDAL, which reads neither QuPath's bare lists nor the ids in Baysor's collections.
     with read_as(path, "GeoJSON"), open_bytes(path) as stream:
         content = json.loads(stream.read())
-        if isinstance(content, dict) and "geometries" in content:
-            content = [{"geometry": one, "properties": _own_members(one)} for one in content["geometries"]]
-        features = content if isinstance(content, list) else content.get("features", [content])
+        features = _features(content)
         # QuPath exports the regions that a person drew beside the cells in them.
-        cells = [one for one in features if _is_qupath_cell(one)]
-        features = cells or features
+        # Beside cells, its detections are the spots within them.
+        by_kind = ([one for one in features if _qupath_kind(one) in names] for names in _QUPATH_KINDS)
+        features = next(filter(None, by_kind), features)
         rows = pd.DataFrame([{"id": one.get("id"), **(one.get("properties") or {})} for one in features])
         return gpd.GeoDataFrame(rows, geometry=[_shape(one["geometry"]) for one in features])
 
 
-def _own_members(geometry: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in geometry.items() if name not in ("type", "coordinates")}
+def _features(content: Any) -> list[dict[str, Any]]:
+    """Of a collection, a list or one feature; or of Baysor's collections, one for each slab of a volume."""
+    if isinstance(content, list):
+        return [feature for part in content for feature in _features(part)]
+    if "geometry" in content:
+        return [content]
+    if "coordinates" in content:
+        return [{"geometry": content, "properties": {key: content[key] for key in content.keys() - {"coordinates"}}}]
+    return _features(content.get("features", content.get("geometries", list(content.values()))))
 
 
-def _is_qupath_cell(feature: dict[str, Any]) -> bool:
+def _qupath_kind(feature: dict[str, Any]) -> Any:
     properties = feature.get("properties") or {}
-    kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
-    return kind in ("cell", "detection", "PathCellObject", "PathDetectionObject")
+    return properties.get("objectType") or properties.get("object_type") or feature.get("id")
 
 
 def _shape(geometry: dict[str, Any] | None) -> shapely.Geometry | None:

@@ -57,7 +57,7 @@ def read_outlines(path: Path, named: dict[str, str], *, as_centres: bool) -> gpd
         as_centres = as_centres or find_column(places, [name.format("x") for name in _CENTRES]) is not None
         ids = roles.get("id") or _id_column(frame, index_name, one_row_each=as_centres)
         if not as_centres and ids and _cell_ids(frame, ids, path).has_duplicates:
-            frame, geometry = _join_vertices(frame, xy, ids)
+            frame, geometry = _join_vertices(frame, xy, ids, path)
         elif as_centres or ids not in (None, *_SAVED_INDEXES) or set(frame.columns) <= {*places, ids}:
             geometry = shapely.points(xy)
         else:
@@ -134,7 +134,7 @@ def _cell_ids(frame: pd.DataFrame, name: str, path: Path) -> pd.Index:
     return ids
 
 
-def _join_vertices(frame: pd.DataFrame, xy: np.ndarray, ids: str) -> tuple[pd.DataFrame, np.ndarray]:
+def _join_vertices(frame: pd.DataFrame, xy: np.ndarray, ids: str, path: Path) -> tuple[pd.DataFrame, np.ndarray]:
     """The first row and the polygon of each ring."""
     keys = list(dict.fromkeys([ids, *filter(None, (find_column(frame.columns, [usual]) for usual in _RINGS))]))
     ring = frame.groupby(keys, sort=False, observed=True, dropna=False).ngroup().to_numpy()
@@ -145,6 +145,14 @@ def _join_vertices(frame: pd.DataFrame, xy: np.ndarray, ids: str) -> tuple[pd.Da
     order = order[np.bincount(ring)[ring[order]] >= 3]
     _, first, ring = np.unique(ring[order], return_index=True, return_inverse=True)
     polygons = shapely.polygons(shapely.linearrings(xy[order], indices=ring)) if len(order) else np.empty(0, object)
+    # Real outlines may cross themselves here and there, and shuffled ones do so everywhere.
+    some = polygons[:: 1 + len(polygons) // 1000]
+    if (
+        np.mean(shapely.length(some) > 1.5 * shapely.length(shapely.convex_hull(some)))
+        > 0.5
+        > shapely.is_valid(some).mean()
+    ):
+        raise ValueError(f"The vertices in {path} are not in order around their cells. Save them again unsorted.")
     return frame.iloc[order[first]], polygons
 
 

@@ -98,7 +98,7 @@ def text_pieces(table: TextTable, *, numbers: Collection[str], text: Collection[
             columns = dict(zip(rows.column_names, rows.columns, strict=True))
             for name, column in columns.items():
                 if name not in text:
-                    columns[name] = narrowest(column)
+                    columns[name] = narrowest(column, name)
                 if name in numbers and not pa.types.is_integer(columns[name].type):
                     columns[name] = to_numbers(columns[name], name, table.path, first_row)
             first_row += len(rows)

@@ -14,6 +14,7 @@ from spotfield._core.molecules.scales import check_scale
 from spotfield._core.molecules.vendors import why_no_counts
 from spotfield._elements.store.notes import write_note
 from spotfield._settings import logger
+from spotfield.io import _atera, _visium
 from spotfield.io._files import existing
 from spotfield.io._formats import (
     COSMX,
@@ -33,7 +34,7 @@ from spotfield.io._pieces import (
     pieces_of,
     text_pieces,
 )
-from spotfield.io._stereoseq import gef_columns, gef_tables, gem_origin
+from spotfield.io._stereoseq import gef_columns, gef_tables, with_gem_header
 from spotfield.io._survey import Survey, check_names_allow_microns, choose_scale, survey
 from spotfield.io._text import find_table
 
@@ -54,13 +55,14 @@ def read_transcripts(
 ) -> SpatialData:
     """Read a table of located molecules.
 
-    Xenium, MERSCOPE, CosMx, G4X, seqFISH, Resolve and Stereo-seq files are recognised, and so are plain tables with
-    usual column names. No row is dropped here: the analysis leaves out control probes and poor rows itself.
+    Xenium, Atera, MERSCOPE, CosMx, G4X, seqFISH, Resolve, Stereo-seq and Visium HD are recognised, and so are plain
+    tables with usual column names. No row is dropped here: the analysis leaves out control probes and poor rows itself.
 
     Parameters
     ----------
     path
-        A parquet or delimited text file, which may be gzipped, a GEF file, or a vendor's output folder.
+        A parquet or delimited text file, which may be gzipped, a GEF file, or a vendor's output folder. Of Space
+        Ranger's, the finest bins are read; for others, name their folder, such as ``square_008um``.
     microns_per_unit
         µm in one unit of the file's coordinates: one number, or one an axis. It is needed for CosMx, GEM files, and
         plain tables whose coordinates are not µm or are whole numbers. One number does not scale a z of whole
@@ -123,6 +125,7 @@ def read_transcripts(
         "whole_numbers": {"x", "y"} <= found.clues.whole_axes,
         "z_is_plane": "z" in found.clues.whole_axes,
         "extent": extent,
+        "origin": [columns.origin.get(axis, 0) * scale[axis] for axis in "xy"],
     }
     logger.info(
         f"Read {found.clues.n_rows:,} rows with {len(found.genes):,} gene names from {path.name} "
@@ -131,6 +134,8 @@ def read_transcripts(
         + (", z as in the file" if "z" in found.extent and "z" not in scale else "")
     )
     sdata = SpatialData(points={key_added: points})
+    if path.name == _visium.MATRIX:
+        _visium.lay_on_image(sdata, key_added, path, scale["x"])
     is_assumed = microns_per_unit is None and columns.format.microns is None
     write_note(sdata, "microns", key_added, [] if is_assumed else list(scale))
     write_note(sdata, "files", key_added, source)
@@ -145,6 +150,12 @@ def _open(path: Path, named: dict[str, str], *, with_counts: bool) -> tuple[Colu
             raise ValueError(f"{path} is not one table: {odd[0]} has other columns than {files[0].name}.")
         columns = recognise(names, named, path, with_counts=with_counts)
         return columns, lambda: [piece for file in files for piece in parquet_pieces(file)]
+    if path.name == _visium.MATRIX:
+        return _visium.visium_columns(path), lambda: pieces_of(_visium.visium_tables(path))
+    if path.name == _atera.TRANSCRIPTS:
+        columns = recognise(_atera.COLUMNS, named, path, with_counts=with_counts)
+        columns = replace(columns, format=replace(columns.format, name="Atera"))
+        return columns, lambda: pieces_of(_atera.atera_tables(path))
     if path.suffix.lower() == ".gef":
         return gef_columns(path, named, with_counts=with_counts), lambda: pieces_of(gef_tables(path))
     table = find_table(path, lambda names: looks_like_header(names, named), headless=True)
@@ -153,7 +164,7 @@ def _open(path: Path, named: dict[str, str], *, with_counts: bool) -> tuple[Colu
     else:
         columns = headerless(table.names, table.first_row, table.separator, path)
     if columns.format is STEREO_SEQ:
-        columns = replace(columns, origin=gem_origin(table.preamble))
+        columns = with_gem_header(columns, table.preamble)
     numbers = [name for role, name in (columns.others | columns.roles).items() if role in (*"xyz", "count", "qv")]
     return columns, lambda: text_pieces(table, numbers=numbers, text=[columns.roles["gene"]])
 

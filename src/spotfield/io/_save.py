@@ -16,8 +16,8 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.maps.fields import known_fields
 from spotfield._elements.store.backing import entries_of
-from spotfield._elements.store.changes import KINDS, journal_of
-from spotfield._elements.store.lookup import made_by
+from spotfield._elements.store.changes import journal_of
+from spotfield._elements.store.lookup import KINDS, made_by
 from spotfield._elements.store.rasters import finest
 from spotfield._elements.store.record import FORMAT_VERSION
 from spotfield._elements.store.versions import attr_entries, is_lazy, stamp_of, version_of

@@ -2,13 +2,16 @@
 
 import os
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import zarr
 
 from spotfield._core.molecules.vendors import clean_name
 from spotfield._core.runtime.checks import listed
@@ -31,22 +34,24 @@ def read_signatures(path: str | os.PathLike[str]) -> pd.DataFrame | anndata.AnnD
     Parameters
     ----------
     path
-        An ``.h5ad`` file, or a table as text or parquet: types or cells by genes, genes by types or cells, or a row for
-        each type and gene.
+        AnnData as ``.h5ad`` or zarr, or a table as text or parquet: types or cells by genes, genes by types or cells,
+        or a row for each type and gene.
 
     Returns
     -------
-    The AnnData object, or the table as it is laid out in the file. Its columns of words are the index, and a first
-    row of words is a second level of the columns.
+    The AnnData object, whose counts stay in the file until a step reads the genes that it needs. Or the table as it is
+    laid out in the file: its columns of words are the index, and a first row of words is a second level of the columns.
 
     Examples
     --------
     >>> sf.tl.ssam(sdata, signatures=sf.io.read_signatures("means.csv"))
     """
     path = existing(path)
-    if path.suffix.lower() == ".h5ad":
-        with read_as(path, "an h5ad file"):
-            return anndata.read_h5ad(path)
+    if path.suffix.lower() == ".h5ad" or any((path / name).exists() for name in ("zarr.json", ".zgroup")):
+        with read_as(path, "an AnnData store" if path.is_dir() else "an h5ad file"), ExitStack() as stack:
+            return _unread_cells(
+                zarr.open_group(path, mode="r") if path.is_dir() else stack.enter_context(h5py.File(path))
+            )
     if parquet_files(path):
         return read_parquet(path)
     layout = find_table(path)
@@ -80,6 +85,18 @@ def read_signatures(path: str | os.PathLike[str]) -> pd.DataFrame | anndata.AnnD
         row, column = gaps[0]
         raise ValueError(f"{path}: row {frame.index[row]!r} has no finite number in column {frame.columns[column]!r}.")
     return frame
+
+
+def _unread_cells(root: h5py.Group | zarr.Group) -> anndata.AnnData:
+    """With dask arrays for all that may hold expression, which in an atlas would not fit in memory."""
+    read, lazy = anndata.io.read_elem, anndata.experimental.read_elem_lazy
+    cells = anndata.AnnData(lazy(root["X"]) if "X" in root else None, read(root["obs"]), read(root["var"]))
+    cells.layers.update({name: lazy(root["layers"][name]) for name in root.get("layers", ())})
+    if "raw/X" in root:
+        cells.raw = anndata.AnnData(lazy(root["raw/X"]), var=read(root["raw/var"]))
+    if "uns/log1p" in root:
+        cells.uns["log1p"] = read(root["uns/log1p"])
+    return cells
 
 
 def _label_columns(

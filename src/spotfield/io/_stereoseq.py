@@ -17,10 +17,11 @@ _SPOTS, _GENES = "geneExp/bin1/expression", "geneExp/bin1/gene"
 _KIND = "a GEF file"
 
 
-def gem_origin(preamble: Sequence[str]) -> dict[str, float]:
-    """From the lines above a GEM file's rows. Its coordinates count from there."""
-    offsets = (re.match(r'"?#Offset([XY])=(-?\d+)', line) for line in preamble)
-    return {offset[1].lower(): float(offset[2]) for offset in offsets if offset}
+def with_gem_header(columns: Columns, preamble: Sequence[str]) -> Columns:
+    """The lines above a GEM file's rows say where its coordinates count from, and in bins of what size."""
+    stated = {name.lower(): int(value) for name, value in re.findall(r"#(\w+)=(?:bin)?(-?\d+)", " ".join(preamble))}
+    size = stated.get("binsize") or 1
+    return replace(columns, origin={axis: stated.get(f"offset{axis}", 0) / size for axis in "xy"}, bin_size=size)
 
 
 def gef_columns(path: Path, named: dict[str, str], *, with_counts: bool) -> Columns:

@@ -13,8 +13,8 @@ import zarr
 from spatialdata import get_dask_backing_files, read_zarr
 
 from spotfield._elements.store.backing import entries_of, file_state
-from spotfield._elements.store.changes import KINDS
 from spotfield._elements.store.fingerprints import content_of, placement_of, schema_of
+from spotfield._elements.store.lookup import KINDS
 from spotfield._elements.store.notes import our_attrs
 from spotfield._elements.store.versions import attr_entries, stamp_of, version_of
 

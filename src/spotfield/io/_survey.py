@@ -103,7 +103,7 @@ def choose_scale(
             raise ValueError(f"`microns_per_unit` has three numbers, but {path} has no z column.")
         if layout.microns == 1 and set(given[:2]) != {1}:
             logger.warning(f"{layout.name} writes x and y in µm already; they are scaled all the same, as you asked.")
-    scale = {"x": given[0], "y": given[min(1, len(given) - 1)]}
+    scale = {"x": given[0] * columns.bin_size, "y": given[min(1, len(given) - 1)] * columns.bin_size}
     if "z" in found.extent:
         if len(given) == 3:
             scale["z"] = given[2]

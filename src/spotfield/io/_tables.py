@@ -29,4 +29,6 @@ def read_frame(path: Path, is_header: Callable[[list[str]], bool]) -> pd.DataFra
     if parquet_files(path):
         return read_parquet(path)
     table = find_table(path, is_header).read()
-    return pa.table(list(map(narrowest, table.columns)), table.column_names).to_pandas()
+    return pa.table(
+        list(map(narrowest, table.columns, table.column_names, strict=True)), table.column_names
+    ).to_pandas()

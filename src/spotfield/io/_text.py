@@ -1,4 +1,4 @@
-"""Delimited text as people save it: any usual separator, decimal mark and encoding, with notes and empty rows."""
+"""Delimited text as people save it: any usual separator and encoding, with notes and empty rows."""
 
 import csv
 import re
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,22 +16,14 @@ from bs4 import UnicodeDammit
 from spotfield.io._files import read_as
 from spotfield.io._values import is_number
 
-_SEPARATORS = ("\t", ";", ",", "|", " ")
+_SEPARATORS = ["\t", ";", ",", "|", " "]
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 #: Of a file without a byte-order mark. The second is what Excel on Windows writes as plain "CSV".
 _ENCODINGS = ["utf-8", "windows-1252"]
 _BLOCK_BYTES = 1 << 22
-_HEAD_LINES, _HEAD_FIELDS = 200, 20_000
+_HEAD_LINES, _SNIFFED_ROWS = 200, 30
 # Binary formats have a zero byte this early.
 _FIRST_CHARACTERS = 16
-_NOT_ASCII = bytes(range(128, 256))
-
-#: By decimal mark, what may stand between thousands.
-_GROUP_MARKS = {".": "[,' \u00a0\u202f\u2019]", ",": "[.' \u00a0\u202f\u2019]"}
-_NUMBERS = {
-    mark: rf"^ *[-+]?(\d+|[1-9]\d?\d?({between}\d\d\d)+)([{mark}]\d+)?([eE][-+]?\d+)? *$"
-    for mark, between in _GROUP_MARKS.items()
-}
 
 
 @dataclass(frozen=True)
@@ -43,13 +36,11 @@ class TextTable:
     #: The lines above the first row.
     preamble: tuple[str, ...]
     names: tuple[str, ...]
-    #: Set only if the numbers have decimal commas or thousands separators.
-    decimal_mark: str | None
     #: Set only if the table has no header.
     first_row: list[str] | None = None
 
     def batches(self) -> Iterator[pa.Table]:
-        """The rows as text, with plain numbers, empty fields null and empty rows left out."""
+        """The rows as text, with empty fields null and empty rows left out."""
 
         def skip_notes(row: pyarrow.csv.InvalidRow) -> str:
             text = row.text.strip().strip(self.separator)
@@ -72,10 +63,7 @@ class TextTable:
         )
         with read_as(self.path, f"one table of text in {self.encoding}"), open_bytes(self.path) as stream:
             for batch in pyarrow.csv.open_csv(stream, reading, parsing, as_text):
-                table = _without_empty_rows(pa.Table.from_batches([batch]))
-                if self.decimal_mark:
-                    table = pa.table([_plain_numbers(one, self.decimal_mark) for one in table.columns], self.names)
-                yield table
+                yield _without_empty_rows(pa.Table.from_batches([batch]))
 
     def read(self) -> pa.Table:
         if not (batches := list(self.batches())):
@@ -101,15 +89,13 @@ def find_table(
 
     def table(first: int, names: list[str], first_row: list[str] | None = None) -> TextTable:
         filled = tuple(name or f"Unnamed: {i}" for i, name in enumerate(names))
-        return TextTable(
-            path, encoding, separator, tuple(lines[:first]), filled, _decimal_mark(rows[first:]), first_row
-        )
+        return TextTable(path, encoding, separator, tuple(lines[:first]), filled, first_row)
 
     at = next((i for i, row in enumerate(rows) if is_header and is_header(row) and len(row) >= width - 1), None)
     if at is None:
         body = [(i, row) for i, row in enumerate(rows) if len(row) == width and any(row)]
         used = max((j + 1 for _, row in body for j, field in enumerate(row) if field), default=0)
-        if headless and body and sum(map(_is_any_number, body[0][1])) > 1:
+        if headless and body and sum(map(is_number, body[0][1])) > 1:
             at, row = body[0]
             if not at or len(rows[at - 1]) != width - 1:
                 return table(at, [""] * width, row)
@@ -117,7 +103,7 @@ def find_table(
         if at is None:
             raise ValueError(f"{path} has no header: no line near its top has a name for every column.")
         # R's write.table has no header field over the row names.
-        if at and len(rows[at - 1]) == width - 1 and all(rows[at - 1]) and any(map(_is_any_number, rows[at][1:])):
+        if at and len(rows[at - 1]) == width - 1 and all(rows[at - 1]) and any(map(is_number, rows[at][1:])):
             at -= 1
     if not any(map(any, rows[at + 1 :])):
         raise ValueError(f"{path} has a header but no rows.")
@@ -133,25 +119,6 @@ def _is_full(row: list[str]) -> bool:
     return all(row[1:]) or (all(row[:-1]) and len(row) > 3)
 
 
-def _is_any_number(text: str) -> bool:
-    return is_number(text) or any(re.match(pattern, text) for pattern in _NUMBERS.values())
-
-
-def _decimal_mark(rows: list[list[str]]) -> str | None:
-    """The one decimal mark under which all numbers make sense, if they need rewriting. 1,234 alone tells nothing."""
-    step = 1 + sum(map(len, rows)) // _HEAD_FIELDS
-    fields = [field for row in rows[::step] for field in row]
-    points, commas = (set(filter(re.compile(_NUMBERS[mark]).match, fields)) for mark in ".,")
-    if commas > points:
-        return ","
-    return "." if points > commas and not all(map(is_number, points)) else None
-
-
-def _plain_numbers(column: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    plain = pc.replace_substring(pc.replace_substring_regex(column, _GROUP_MARKS[mark], ""), mark, ".")
-    return pc.if_else(pc.match_substring_regex(column, _NUMBERS[mark]), plain, column)
-
-
 def _without_empty_rows(table: pa.Table) -> pa.Table:
     if not all(column.null_count for column in table.columns):
         return table
@@ -162,15 +129,13 @@ def _head(path: Path) -> tuple[list[str], str]:
     """The first lines, and the encoding."""
     with read_as(path, "a file of text"), open_bytes(path) as stream:
         head = stream.read(_BLOCK_BYTES)
-    if is_cut := len(head) == _BLOCK_BYTES:
-        head = head.rstrip(_NOT_ASCII)  # The cut may lie within a character.
-    decoded = UnicodeDammit(head, user_encodings=_ENCODINGS)
+    decoded = UnicodeDammit(
+        head[: head.rfind(b"\n") // 2 * 2] if len(head) == _BLOCK_BYTES else head, user_encodings=_ENCODINGS
+    )
     text = decoded.unicode_markup or ""
     if (head and decoded.contains_replacement_characters) or "\0" in text[:_FIRST_CHARACTERS]:
         raise ValueError(f"{path} is damaged or is not a table of text. Save it as parquet, or as CSV in UTF-8.")
-    *lines, rest = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
-    if not is_cut and len(lines) < _HEAD_LINES:
-        lines.append(rest)
+    lines = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)[:_HEAD_LINES]
     if not any(line.strip() for line in lines):
         raise ValueError(f"{path} is empty." if not text.strip() else f"{path} has no table near its top.")
     return lines, decoded.original_encoding
@@ -185,15 +150,15 @@ def _fields(line: str, separator: str) -> list[str]:
 
 
 def _separator(lines: list[str], path: Path) -> tuple[str, int]:
-    """The separator that splits most lines into one number of fields, and that number."""
-    lines = [line for line in lines if line.strip() and not line.startswith("#")] or lines
-    agreement: dict[tuple[str, int], int] = {}
-    for separator in _SEPARATORS:
-        widths = Counter(len(_fields(line, separator)) for line in reversed(lines))
-        width, n_lines = widths.most_common(1)[0]
-        # Spaces also occur inside names and after other separators, so they are the last resort.
-        if width > 1 and not (separator == " " and agreement):
-            agreement[separator, width] = n_lines
-    if not agreement:
-        raise ValueError(f"{path} is not a table: its lines are not split by commas, tabs, semicolons or spaces.")
-    return max(agreement, key=agreement.__getitem__)
+    """The separator of the last rows, which lie below any title, and their number of fields."""
+    rows = [line for line in lines if re.search(r"\w", line) and not line.startswith(("#", "```"))]
+    rows = rows[len(rows) // 2 :][-_SNIFFED_ROWS:]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = _SEPARATORS
+    try:
+        separator = sniffer.sniff("\n".join(rows), "".join(_SEPARATORS)).delimiter
+    except csv.Error:
+        raise ValueError(
+            f"{path} is not a table, or is cut short: commas, tabs, semicolons or spaces do not split its lines evenly."
+        ) from None
+    return separator, mode(len(_fields(row, separator)) for row in reversed(rows))

@@ -10,11 +10,19 @@ from spotfield._core.molecules.vendors import PRINTED_BYTES
 
 #: What spreadsheets call a row or column of sums.
 TOTALS = ("total", "totals", "grand total", "sum")
+_IDS = re.compile(r"(?i)id$|^cell$|label")
 _NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"])
+#: By decimal mark, what may stand between thousands.
+_GROUP_MARKS = {".": "[,' \u00a0\u202f\u2019]", ",": "[.' \u00a0\u202f\u2019]"}
+_NUMBERS = {
+    mark: rf"^[-+]?(\d+|[1-9]\d?\d?({between}\d\d\d)+)([{mark}]\d*)?([eE][-+]?\d+)?$"
+    for mark, between in _GROUP_MARKS.items()
+}
 
 
 def is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
+    """With either decimal mark."""
+    return any(re.match(pattern, text) for pattern in _NUMBERS.values())
 
 
 def to_numbers(column: pa.ChunkedArray, name: str, path: Path, first_row: int = 0) -> pa.ChunkedArray:
@@ -30,15 +38,19 @@ def to_numbers(column: pa.ChunkedArray, name: str, path: Path, first_row: int = 
     text = _without_missing(to_text(text))
     if (numbers := _try_cast(text, pa.float64())) is not None:
         return numbers
-    row = pc.index(
-        pc.match_substring_regex(text, r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)$", ignore_case=True), False
-    )
-    value = text[row.as_py()].as_py()
-    remedy = "Correct or remove it."
-    if re.fullmatch(r"[-+]?\d[\d.,\s']*", value, flags=re.UNICODE) and re.search(r"[,\s']", value):
+    # Only a column that is not plain numbers is read in another way, and only if there is just one.
+    fits = {mark: pc.match_substring_regex(text, pattern) for mark, pattern in _NUMBERS.items()}
+    marks = [mark for mark in fits if pc.all(fits[mark]).as_py()]
+    if len(marks) == 1:
+        plain = pc.replace_substring_regex(text, _GROUP_MARKS[marks[0]], "")
+        return pc.replace_substring(plain, marks[0], ".").cast(pa.float64())
+    row, remedy = pc.index(pc.or_(*fits.values()), False).as_py(), "Correct or remove it."
+    if row < 0:
+        row = pc.index(pc.match_substring_regex(text, r"[^-+.\deE]"), True).as_py()
         remedy = "That can be read in two ways. Save the numbers with a decimal point and no thousands separator."
+    value = text[row].as_py()
     raise ValueError(
-        f"{path}: column {name!r} must hold numbers, but data row {first_row + row.as_py() + 1} has {value!r}. {remedy}"
+        f"{path}: column {name!r} must hold numbers, but data row {first_row + row + 1} has {value!r}. {remedy}"
     )
 
 
@@ -50,13 +62,13 @@ def to_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def narrowest(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A text column as whole numbers, numbers or flags where that loses nothing; ids such as 007 stay text."""
+def narrowest(column: pa.ChunkedArray, name: str = "") -> pa.ChunkedArray:
+    """A text column as whole numbers, numbers or flags where that loses nothing; ids such as 007 and 1.10 stay text."""
     if column.null_count == len(column):
         return pa.chunked_array([pa.nulls(len(column))])
-    if (numbers := _as_numbers(column)) is not None:
-        return numbers
     text = to_text(column)
+    if _IDS.search(name) and pc.any(pc.match_substring_regex(text, r"\.\d*[1-9]")).as_py():
+        return text
     present = _without_missing(text)
     if present.null_count == len(present):
         return text

@@ -57,9 +57,12 @@ def markers(
     if profiles is None:
         order = groups_in_tree_order(Clusters.find(sdata, maxima_key, strict=False), groupby)
     else:
-        order = in_tree_order(read_class_map(sdata, labels_key or "cell_types", strict=False), profiles.index.unique())
+        order = in_tree_order(
+            types := read_class_map(sdata, labels_key or "cell_types", strict=False), types.shown_names
+        )
     if genes is None:
         found = get.markers(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby, n_genes=n_genes)
+        found = found[found[groupby].isin(order)]
         genes = found.sort_values(groupby, key=pd.Index(order).get_indexer, kind="stable")["gene"].unique().tolist()
         if not genes:  # a single type has no markers
             means = get.signatures(sdata, maxima_key=maxima_key, labels_key=labels_key, groupby=groupby)

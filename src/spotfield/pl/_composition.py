@@ -10,6 +10,8 @@ from spotfield._elements.maps.class_maps import colors_for, read_class_map
 from spotfield._elements.maps.type_maps import in_tree_order
 from spotfield.pl import _canvas
 
+_MOST_BARS = 100  # of an atlas's many types
+
 
 def domain_composition(
     sdata: SpatialData, *, domains_key: str = "domains", legend: bool = True, ax: Axes | None = None
@@ -42,7 +44,7 @@ def domain_composition(
 
 def stacked_bars(shares: pd.DataFrame, colors: dict[str, str], label: str, legend: bool, ax: Axes | None) -> Axes:
     """A bar for each row, divided among the columns. A domain that only other samples have gets none."""
-    shares = shares.loc[shares.any(axis=1), shares.any()]
+    shares = shares.loc[shares.any(axis=1), shares.any() & (shares.max().rank(ascending=False) <= _MOST_BARS)]
     starts = shares.cumsum(axis=1) - shares
     with _canvas.panel(ax, (5.5, max(0.35 * len(shares), 1.5))) as ax:
         for name in shares:

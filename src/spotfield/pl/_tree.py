@@ -6,6 +6,7 @@ from matplotlib.collections import LineCollection
 from spatialdata import SpatialData
 
 from spotfield._core.model.branches import leaf_order
+from spotfield._core.model.tree import tree_of_profiles
 from spotfield._elements.maps.class_maps import read_class_map
 from spotfield.pl import _canvas
 
@@ -40,6 +41,9 @@ def type_tree(sdata: SpatialData, *, labels_key: str = "cell_types", ax: Axes | 
     merges = np.asarray(record.model["tree"])
     names = [types.names.get(number + 1, "") for number in record.model["state_types"]]
     markers = sdata.tables[record.elements[-1]].obs.set_index("label")["markers"]
+    states = np.flatnonzero(np.isin(names, [*types.shown_names, ""]))
+    if len(states) < len(names):
+        merges, names = tree_of_profiles(record.model["tissue"]["profiles"][states]), [names[one] for one in states]
     order, colors = leaf_order(merges), [types.colors.get(name, _canvas.GREY) for name in names]
     # By node, the leaves first. Heights span orders of magnitude, and their roots keep the low forks apart.
     x, y, lines, line_colors = [0.0] * len(order), np.argsort(order).astype(float).tolist(), [], []
@@ -57,6 +61,6 @@ def type_tree(sdata: SpatialData, *, labels_key: str = "cell_types", ax: Axes | 
         ax.set(xlim=(1.03 * min(x) - 0.01, 0), ylim=(len(order) - 0.5, -0.5), xticks=[], frame_on=False)
         ax.yaxis.tick_right()
         ax.tick_params(axis="y", length=0, pad=8)
-        texts = [f"{names[state] or 'no type'} · state {state}: {markers.get(state + 1, '')}" for state in order]
+        texts = [f"{names[at] or 'no type'} · state {states[at]}: {markers.get(states[at] + 1, '')}" for at in order]
         _canvas.name_ticks(ax, y=texts)
     return ax

@@ -2,11 +2,13 @@ from collections.abc import Sequence
 
 from spatialdata import SpatialData
 
+from spotfield._elements.points.derived import reading_bins
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.choice import resolve_cells
 from spotfield._elements.segmentation.segments import Segments
 
 
+@reading_bins
 def check_segmentation(
     sdata: SpatialData,
     *,

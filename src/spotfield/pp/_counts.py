@@ -5,6 +5,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.cells.blocks import count_segmented
 from spotfield._core.geometry.hulls import as_polygons
+from spotfield._elements.points.derived import reading_bins
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.choice import resolve_cells
 from spotfield._elements.segmentation.segments import Segments, cell_shapes, new_cell_table
@@ -12,6 +13,7 @@ from spotfield._elements.store.keys import claim
 from spotfield._elements.store.results import annotating, store
 
 
+@reading_bins
 def count_transcripts(
     sdata: SpatialData,
     *,

@@ -8,11 +8,12 @@ import numpy as np
 from spatialdata import SpatialData
 
 from spotfield._core.field import kde
-from spotfield._core.field.bandwidth import choose_bandwidth
+from spotfield._core.field.bandwidth import choose_bandwidth, choose_pixel_size
 from spotfield._core.field.lazy_field import field_bytes, lazy_field
 from spotfield._core.geometry.grid import Grid
 from spotfield._core.runtime.checks import check_positive
 from spotfield._elements.maps.fields import STEP, Field, known_fields
+from spotfield._elements.points.derived import reading_bins
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.points.thickness import check_flat
 from spotfield._elements.store.changes import retire, transaction
@@ -28,12 +29,13 @@ _MOST_PIXELS_A_BANDWIDTH = 50
 _CHANNELS = ["molecules per pixel"]
 
 
+@reading_bins
 def density(
     sdata: SpatialData,
     *,
     points_key: str | Sequence[str] | None = None,
     bandwidth: float | None = None,
-    pixel_size: float = 1.0,
+    pixel_size: float | None = None,
     ndim: int | None = None,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
@@ -52,7 +54,7 @@ def density(
     bandwidth
         The Gaussian kernel's standard deviation in µm. By default it is chosen from the molecules' density.
     pixel_size
-        The side of a pixel or voxel in µm.
+        The side of a pixel or voxel in µm. By default 1, or half a bin if the molecules lie in larger bins.
     ndim
         2 ignores z; 3 uses it. Left out it is 2, unless cells lie in several layers: then you must choose.
     microns_per_unit
@@ -75,6 +77,7 @@ def density(
     add_field(sdata, slide, bandwidth, pixel_size, key_added, None)
 
 
+@reading_bins
 def vector_field(
     sdata: SpatialData,
     *,
@@ -125,7 +128,7 @@ def vector_field(
             return
     else:
         slide = _slide(sdata, points_key, ndim, microns_per_unit, genes)
-    add_field(sdata, slide, bandwidth, pixel_size or 1.0, density_key, key_added)
+    add_field(sdata, slide, bandwidth, pixel_size, density_key, key_added)
 
 
 def _slide(sdata: SpatialData, points_key: Any, ndim: int | None, microns_per_unit: Any, genes: Any) -> Slide:
@@ -150,13 +153,19 @@ def claim_density(sdata: SpatialData, key: str, slide: Slide) -> None:
 
 
 def add_field(
-    sdata: SpatialData, slide: Slide, bandwidth: float | None, pixel_size: float, key: str, vector_key: str | None
+    sdata: SpatialData,
+    slide: Slide,
+    bandwidth: float | None,
+    pixel_size: float | None,
+    key: str,
+    vector_key: str | None,
 ) -> Field:
     """Add the density `key` and, if named, the vector field. An earlier vector field is kept in step."""
     claim_density(sdata, key, slide)
     if (before := known_fields(sdata).get(key)) and before.vector_field in made_by(sdata, before.record):
         vector_key = vector_key or before.vector_field
     tiles = slide.tiles()
+    pixel_size = pixel_size or choose_pixel_size(tiles)
     if bandwidth is None:
         bandwidth = max(choose_bandwidth(tiles), pixel_size / 2)
         logger.info(f"pp.density: chose a bandwidth of {bandwidth:g} µm")

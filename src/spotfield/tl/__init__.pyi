@@ -9,5 +9,6 @@ from ._find_cells import find_cells as find_cells
 from ._label import label_cells as label_cells
 from ._label import label_transcripts as label_transcripts
 from ._map import map_cell_types as map_cell_types
+from ._samples import find_samples as find_samples
 from ._sparcle import sparcle as sparcle
 from ._ssam import ssam as ssam

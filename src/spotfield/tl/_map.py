@@ -14,6 +14,7 @@ from spotfield._core.model.guided import SAMPLE_SHARE, as_given, guide
 from spotfield._core.model.reference import LEAST_FIT
 from spotfield._core.model.tissue import Typed
 from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.molecules.vendors import are_mitochondrial
 from spotfield._core.paper.correlation_map import correlation_map
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.checks import as_seed, check_choice, listed
@@ -276,13 +277,8 @@ def _guided_signatures(
     cells: CellOptions | None,
 ) -> _Signatures:
     if fit:
-        guided = guide(
-            sample_units(sdata, fields, genes, cells, SAMPLE_SHARE),
-            genes,
-            reference.profiles,
-            reference.positions,
-            seed,
-        )
+        units, used = sample_units(sdata, fields, genes, cells, SAMPLE_SHARE), ~are_mitochondrial(reference.genes)
+        guided = guide(units, genes, reference.profiles[:, used], reference.positions[used], seed)
     else:
         slides = [one.open(sdata)[1] for one in fields]
         totals = [np.append(tiles.gene_totals, 0)[positions_in(tiles.genes, genes)] for tiles in slides]

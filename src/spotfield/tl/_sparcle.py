@@ -22,6 +22,7 @@ from spotfield._core.runtime.tasks import share, task
 from spotfield._elements.maps.class_maps import colors_for
 from spotfield._elements.maps.tissue_models import UNASSIGNED, stored_model
 from spotfield._elements.points.batches import Batch
+from spotfield._elements.points.derived import reading_bins
 from spotfield._elements.points.extended import extended, with_columns
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.references.matching import References, match_reference
@@ -38,6 +39,7 @@ _TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 _ADDED = {"sparcle_cell": _TEXT, "sparcle_probability": np.float32, "sparcle_status": _STATUS}
 
 
+@reading_bins
 def sparcle(
     sdata: SpatialData,
     *,

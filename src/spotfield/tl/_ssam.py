@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 from spatialdata import SpatialData
 
-from spotfield._core.field.bandwidth import choose_bandwidth
+from spotfield._core.field.bandwidth import choose_bandwidth, choose_pixel_size
 from spotfield._core.field.lazy_field import field_bytes
 from spotfield._core.molecules.panels import shared_panel
 from spotfield._core.runtime.checks import as_seed, check_choice, check_count, check_positive
 from spotfield._elements.maps.type_maps import output_names
+from spotfield._elements.points.derived import reading_bins, split_by_column
 from spotfield._elements.points.slide import Slide, holding_tiles
 from spotfield._elements.points.thickness import check_flat
 from spotfield._elements.references.matching import References
@@ -35,18 +36,19 @@ _MAKERS = {
 }
 
 
+@reading_bins
 def ssam(
     sdata: SpatialData,
     *,
     signatures: References | None = None,
     groupby: str | None = None,
     flavor: Literal["refined", "paper"] = "refined",
-    samples: Mapping[str, str | Sequence[str]] | None = None,
+    samples: Mapping[str, str | Sequence[str]] | str | None = None,
     points_key: str | Sequence[str] | None = None,
     cells_key: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     cell_column: str | None = None,
     bandwidth: float | None = None,
-    pixel_size: float = 1.0,
+    pixel_size: float | None = None,
     ndim: int | None = None,
     microns_per_unit: float | Sequence[float] | None = None,
     genes: Sequence[str] | None = None,
@@ -80,7 +82,8 @@ def ssam(
     samples
         ``{name: points_key}`` for several samples. They share one kernel, normalisation, set of signatures and set of
         domains. Their elements are ``{name}_cell_types`` and so on, and one ``maxima_table`` holds all their maxima.
-        If their gene panels differ, the genes that all have are used.
+        If their gene panels differ, the genes that all have are used. The name of a column of the points makes a
+        sample of each of its values, with the points ``{name}_transcripts``.
     points_key, bandwidth, pixel_size, ndim, microns_per_unit, genes
         As in :func:`~spotfield.pp.density`.
     cells_key, cell_column
@@ -111,6 +114,10 @@ def ssam(
     >>> sf.tl.ssam(sdata)
     >>> sf.tl.ssam(sdata, signatures=reference, key_added="guided")
     """
+    if isinstance(samples, str):
+        given = dict(locals())
+        with transaction(sdata):
+            return ssam(**given | {"samples": split_by_column(sdata, points_key, samples), "points_key": None})
     check_choice("flavor", flavor, ("refined", "paper"))
     check_positive(bandwidth=bandwidth, pixel_size=pixel_size, resolution=resolution)
     check_positive(radius=radius, step=step, n_domains=n_domains)
@@ -163,6 +170,7 @@ def ssam(
             tiles = [slide.tiles() for slide in slides.values()]
         method = "correlation" if paper else None
         reference = checked_reference(signatures, groupby, tiles, method, sharpen, fit_reference)
+        pixel_size = pixel_size or (1.0 if paper else min(map(choose_pixel_size, tiles)))
         if bandwidth is None:
             chosen = round(float(np.median([choose_bandwidth(one) for one in tiles])), 1)
             bandwidth = _PAPER_BANDWIDTH if paper else max(chosen, pixel_size / 2)

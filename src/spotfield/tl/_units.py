@@ -37,4 +37,4 @@ def sample_units(
             segments.check_holds_molecules(counts.nnz)
             part = cells_among(part, counts, places, spacing)
         parts.append(part)
-    return Units.of(parts, spacing)
+    return Units.of(parts, spacing, genes)

@@ -1,7 +1,8 @@
-"""A bandwidth from the data."""
+"""A bandwidth and a size of pixels from the data."""
 
 import numpy as np
 
+from spotfield._core.molecules.lattice import pitch_of
 from spotfield._core.molecules.tiles import Tiles
 
 
@@ -12,4 +13,10 @@ def choose_bandwidth(tiles: Tiles) -> float:
         # A ball holds only its share of the molecules in a column through the section.
         thickness = tiles.high[2] - tiles.low[2]
         bandwidth *= max(thickness / (2 * np.sqrt(np.pi) * bandwidth), 1) ** 0.25
-    return round(float(np.clip(bandwidth, 1.2, 8.0)), 1)
+    # A narrower kernel would leave holes between bins.
+    return round(max(float(np.clip(bandwidth, 1.2, 8.0)), pitch_of(tiles.sample["coords"]) / 2), 1)
+
+
+def choose_pixel_size(tiles: Tiles) -> float:
+    """1 µm, or half a bin, since finer pixels would show nothing more."""
+    return float(max(round(pitch_of(tiles.sample["coords"]) / 2), 1))

@@ -18,6 +18,7 @@ from scipy.spatial import KDTree
 _SOME, _CLEAR, _NATURAL_BONUS = 3.0, 7.0, 2.5
 # On a large slide a true fit scores far more: at least this much of the root of the number of pixels.
 _LEAST_SHARE = 0.045
+_PLAIN_CELLS = 20.0  # the score of two halves of the molecules, past which a true segmentation cannot miss them
 _RADII = 0.5, 50.0  # µm; no scale is tried that makes the usual cell smaller or larger
 _USUAL_RADIUS = 4.0
 _FEWEST_CELLS, _ENOUGH_PIXELS = 10, 10_000
@@ -127,13 +128,24 @@ class Alignment:
 
     def share_off_tissue(self) -> float:
         """Of the cells within the molecules' extent, those far from any; 0 unless the rest plainly fit nothing."""
-        # Bins of one size are laid over a slide on purpose, and follow no molecules.
-        if self._score > _SOME or self._n_pixels < _ENOUGH_PIXELS or np.ptp(self._radii) < 0.01 * self._radius:
+        if not self._are_unrelated():
             return 0.0
         tree = KDTree(self._molecules[:: 1 + len(self._molecules) // _DRAWN_CELLS], balanced_tree=False)
         usual_gap = np.median(tree.query(_thinned(tree.data), 10)[0][:, -1])
         centres = _thinned(self._centres[within(self._centres, self._shared)])
         return float(np.mean(tree.query(centres)[0] > 2 * (usual_gap + self._radius)))
+
+    def ignores_plain_cells(self) -> bool:
+        """Whether the molecules plainly lie in cells, since two halves of them agree, but not in these."""
+        if not self._are_unrelated():
+            return False
+        pixel = 2 * _pixel_for(self._radius, self._shared)
+        even, odd = (_Texture.of(self._molecules[first::2], None, self._shared, pixel).values for first in (0, 1))
+        return bool(_score((even * odd).sum(), ((even * odd) ** 2).sum()) > _PLAIN_CELLS)
+
+    def _are_unrelated(self) -> bool:
+        # Bins of one size are laid over a slide on purpose, and follow no molecules.
+        return self._score <= _SOME and self._n_pixels >= _ENOUGH_PIXELS and np.ptp(self._radii) >= 0.01 * self._radius
 
     def _are_clumped(self) -> bool:
         """An even scatter of molecules says nothing of where cells are."""

@@ -66,19 +66,7 @@ def are_distorted(units: Units, labels: np.ndarray) -> np.ndarray:
     return is_abrupt & ((roots @ roots.T > _SAME_STATE) & (~is_abrupt | (depth > depth[:, None]))).any(axis=1)
 
 
-def flat_shares(pooled: np.ndarray) -> np.ndarray:
-    """By state: the most of its molecules that can be false calls, which fall on all genes alike."""
-    return anchored_shares(frequencies(pooled), np.full(pooled.shape, 1 / pooled.shape[1]))
-
-
 def are_false_calls(pooled: np.ndarray) -> np.ndarray:
-    """By state: whether it is mostly those, as a field that is full of noise is."""
-    shares = flat_shares(pooled)
-    return shares > max(_MOSTLY_FLAT, _FLAT_FOLD * np.median(shares))
-
-
-def with_usual_noise(pooled: np.ndarray) -> np.ndarray:
-    """Each state's frequencies with at most the usual share of false calls, which would make noisy states alike."""
-    shares = flat_shares(pooled)
-    excess = (shares - np.median(shares)).clip(0) / (1 - np.median(shares) + 1e-9)
-    return frequencies(np.maximum(frequencies(pooled) - excess[:, None] / pooled.shape[1], 1e-12))
+    """By state: whether most of it falls on all genes alike, as in a field that is full of noise."""
+    flat_shares = anchored_shares(frequencies(pooled), np.full(pooled.shape, 1 / pooled.shape[1]))
+    return flat_shares > max(_MOSTLY_FLAT, _FLAT_FOLD * np.median(flat_shares))

@@ -12,7 +12,6 @@ from spotfield._core.model.artefacts import (
     are_false_calls,
     are_free_rna,
     are_of_fields,
-    with_usual_noise,
 )
 from spotfield._core.model.counting import scaled, totals_by_gene, without_gaps
 from spotfield._core.model.evidence import neighbors_of, ratios_of, relabel
@@ -95,7 +94,7 @@ class Fit:
         is_cell |= not is_cell.any()
         usual_depths = pooled.sum(axis=1) / sizes
         names = [one.name for one in suggest(profiles, pooled, usual_depths, self.genes, usual_types())]
-        tree = build_tree(with_usual_noise(pooled), sizes, self.drift, np.array(names), is_cell)
+        tree = build_tree(pooled, sizes, self.drift, np.array(names), is_cell)
         ratios = self.by_sample(ratios_of(pooled, frequencies(pooled.sum(axis=0) + 0.5)))
         noise = self.drift, float(measure_dispersion(counts, labels) @ frequencies(pooled.sum(axis=0)))
         return TissueModel(ratios, profiles, sizes, usual_depths, tree, is_cell, families_of(names), *noise)

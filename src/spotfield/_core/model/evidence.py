@@ -16,7 +16,6 @@ from spotfield._core.vectors.groups import label_sums
 
 #: The share of the tissue's overall gene frequencies in every state, for strays from other cells.
 STRAY_SHARE = 0.15
-STRAYS_IN_CELLS = 0.05  # a whole cell has hardly more of them than the units that its state was made from
 #: Cells of one state differ, so however many molecules a cell has, they count for at most this many independent ones.
 INDEPENDENT_MOLECULES = 20.0
 _RATIO_PRIOR = 2.0  # the shape of a gamma prior around 1 on a gene's ratio
@@ -38,14 +37,12 @@ def ratios_of(pooled: np.ndarray, overall: np.ndarray) -> np.ndarray:
     return ratios / (ratios @ overall)[:, None]
 
 
-def log_ratios(ratios: np.ndarray, strays: float = STRAY_SHARE) -> np.ndarray:
+def log_ratios(ratios: np.ndarray) -> np.ndarray:
     """Genes by states: the log-likelihood ratio of one molecule under each state, against the tissue."""
-    return np.log(ratios.T.astype(np.float32, order="C") * np.float32(1 - strays) + np.float32(strays))
+    return np.log(ratios.T.astype(np.float32, order="C") * np.float32(1 - STRAY_SHARE) + np.float32(STRAY_SHARE))
 
 
-def weighted_log_ratios(
-    ratios: np.ndarray, totals: np.ndarray, dispersion: float, strays: float = STRAY_SHARE
-) -> np.ndarray:
+def weighted_log_ratios(ratios: np.ndarray, totals: np.ndarray, dispersion: float) -> np.ndarray:
     """`log_ratios` in which a molecule counts for less the commoner its gene is, by the tissue's `totals`.
 
     As in a negative binomial, a gene's variance over that of counting rises with its frequency. `dispersion` is that of
@@ -55,7 +52,7 @@ def weighted_log_ratios(
     weights = 1 / (1 + (dispersion - 1) * overall / (overall @ overall))
     weights /= overall @ weights
     weighted_share = (ratios @ (overall * weights)) / (ratios @ overall)
-    return log_ratios(ratios / weighted_share[:, None], strays) * weights[:, None].astype(np.float32)
+    return log_ratios(ratios / weighted_share[:, None]) * weights[:, None].astype(np.float32)
 
 
 @kernel(fastmath=True)

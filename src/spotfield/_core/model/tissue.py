@@ -9,7 +9,6 @@ from scipy import sparse
 from spotfield._core.model.branches import level
 from spotfield._core.model.counting import one_hot, totals_by_gene, without_gaps
 from spotfield._core.model.evidence import (
-    STRAYS_IN_CELLS,
     Typing,
     neighbors_of,
     ratios_of,
@@ -74,9 +73,7 @@ class TissueModel(NamedTuple):
 
     def evidence(self, sample: int = 0) -> np.ndarray:
         """Genes by states: what one molecule of a cell tells."""
-        return weighted_log_ratios(
-            self.ratios[sample], self.molecules @ self.profiles, self.dispersion, STRAYS_IN_CELLS
-        )
+        return weighted_log_ratios(self.ratios[sample], self.molecules @ self.profiles, self.dispersion)
 
     def by_type(self, values: np.ndarray, types: np.ndarray, n_types: int = 0) -> np.ndarray:
         """The mean over each type's units of some values, which are states by anything."""

@@ -12,7 +12,6 @@ from spotfield._core.vectors.groups import label_sums, number_by_size
 _DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.28, 0.05
 #: And they differ by this chi² a molecule, which the nucleus and the cytoplasm of one cell do not.
 _WITHIN_A_CELL = 0.08
-_SAME_NAME = 0.6  # what the distance between two states counts for if they have the same suggested name
 #: Lineages are this far apart in chi² a molecule or, in a tissue of near relatives, this share of its usual distance.
 _LINEAGES_APART, _USUAL_SHARE = 3.0, 0.75
 _DOUBT_OF_KIN = 1.25  # a type that shows no family's markers is this much further from those that do
@@ -29,7 +28,7 @@ def build_tree(
 ) -> np.ndarray:
     """A SciPy linkage by Ward's rule, with the roots of the sizes so that a rare state can be a type.
 
-    States with different `names` are different types, and those with the same one are joined more readily.
+    States with different `names` are different types.
     """
     n = len(sizes)
     means, shares, names = np.sqrt(frequencies(profiles.astype(float))), frequencies(sizes + 1e-9), names.copy()
@@ -40,7 +39,7 @@ def build_tree(
         heights = distances * np.sqrt(np.outer(shares, shares) / (shares + shares[:, None]))
         heights /= min(_DRIFTS_A_TYPE * drift + 1e-3, _ALWAYS_A_TYPE)
         heights = np.minimum(heights, distances / _WITHIN_A_CELL)
-        by_name = np.where(names == names[:, None], heights * _SAME_NAME, np.maximum(heights, 1 + heights / 1000))
+        by_name = np.where(names == names[:, None], heights, np.maximum(heights, 1 + heights / 1000))
         heights = np.where(np.outer(names != "", names != ""), by_name, heights)
         heights = np.where(np.outer(is_cell, is_cell), heights, np.inf)
         heights[~np.outer(alive, alive) | np.eye(n, dtype=bool)] = np.inf

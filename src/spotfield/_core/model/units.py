@@ -9,9 +9,10 @@ import numpy as np
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
-from spotfield._core.model.counting import count_matrix, depths
+from spotfield._core.model.counting import count_matrix, depths, with_columns
 from spotfield._core.molecules.shards import BIN_MICRONS, SHARD_MICRONS, Neighborhood
 from spotfield._core.molecules.tiles import Tiles
+from spotfield._core.molecules.vendors import are_mitochondrial
 from spotfield._core.runtime.arrays import positions_in
 from spotfield._core.runtime.draws import draws_at
 from spotfield._core.runtime.kernels import kernel
@@ -51,10 +52,13 @@ class Units:
     marks: np.ndarray
 
     @classmethod
-    def of(cls, parts: Sequence[Part], spacing: float) -> Units:
-        """From each sample's. Faint units are left out, and very deep ones scaled down."""
+    def of(cls, parts: Sequence[Part], spacing: float, genes: Sequence[str]) -> Units:
+        """From each sample's. Mitochondrial genes and faint units are left out, and very deep units scaled down."""
         counts, places, marks = [], [], []
+        columns = np.where(are_mitochondrial(genes), -1, np.arange(len(genes)))
         for number, part in enumerate(parts):
+            if (others := with_columns(part.counts, columns, len(genes))).nnz:
+                part = part._replace(counts=others)
             relative = depths(part.counts) / _typical(depths(part.counts))
             kept = np.flatnonzero(relative >= _FAINT)
             kept = kept[np.lexsort(part.places[kept].T)]  # whatever order they came in
@@ -143,7 +147,7 @@ def cells_among(heaps: Part, counts: sparse.csr_array, places: np.ndarray, spaci
     return Part(sparse.vstack([counts, heaps.counts[is_far]], "csr"), both, marks)
 
 
-def units_of_cells(parts: Sequence[Part]) -> Units:
+def units_of_cells(parts: Sequence[Part], genes: Sequence[str]) -> Units:
     """A sample of each slide's cells, of which some must have a molecule."""
     drawn = []
     for counts, places, _ in parts:
@@ -152,7 +156,7 @@ def units_of_cells(parts: Sequence[Part]) -> Units:
         rows = rows[draw_squares(places[rows], sizes, 1 / len(parts))]
         drawn.append(Part(counts[rows].astype(np.float32), places[rows]))
     gaps = KDTree(drawn[0].places).query(drawn[0].places, [2])[0]
-    return Units.of(drawn, float(np.median(gaps).clip(1e-3, SQUARE)))
+    return Units.of(drawn, float(np.median(gaps).clip(1e-3, SQUARE)), genes)
 
 
 def _typical(totals: np.ndarray) -> float:

@@ -28,6 +28,7 @@ COUNT_COLUMNS = (*GEM_COUNT_COLUMNS, "count", "counts")
 
 NUCLEAR_COLUMNS = ("overlaps_nucleus", "CellComp", "in_nucleus", "nuclear")
 FIELD_COLUMNS = ("fov_name", "fov", "FOV")
+SAMPLE_COLUMNS = ("sample", "sample_id", "sample_name", "section", "section_id", "slide", "slide_id", "library_id")
 
 GENE_COLUMNS = (
     *("gene", "feature_name", "target", "gene_name", "gene_symbol", "genes", "gene_id"),
@@ -52,6 +53,11 @@ def clean_name(value: Any) -> str:
 def is_control(name: str) -> bool:
     """Whether a feature name is a control rather than a gene."""
     return CONTROL_PATTERN.match(name) is not None
+
+
+def are_mitochondrial(genes: Iterable[str]) -> np.ndarray:
+    """By gene. Their share varies within a cell and with its health, so they tell no type."""
+    return np.array([gene.upper().startswith("MT-") for gene in genes], bool)
 
 
 def why_no_counts(column: str, sample: np.ndarray) -> str | None:

@@ -24,6 +24,7 @@ from spotfield._elements.store.rasters import PYRAMID, as_image, as_labels, as_p
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import annotating, store
 
+_MOST_SHOWN, _LEAST_SHOWN = 100, 2e-4
 _STEPS = {"cell_type": "tl.map_cell_types", "domain": "tl.domains"}
 
 
@@ -138,6 +139,15 @@ class ClassMap:
             name: captioned(name, genes, guess)
             for name, genes, guess in zip(self.names.values(), markers, guesses, strict=True)
         }
+
+    @property
+    def shown_names(self) -> list[str]:
+        """The names that a plot has room for. Of an atlas's many types, those are the largest on this slide."""
+        sizes = pd.Series(np.asarray(self.table.obs.get("n_pixels", 1)), list(self.names.values()))
+        if len(sizes) <= _MOST_SHOWN:
+            return list(sizes.index.unique())
+        largest = set(sizes[sizes > _LEAST_SHOWN * sizes.sum()].nlargest(_MOST_SHOWN).index)
+        return [name for name in sizes.index.unique() if name in largest]
 
     def raster(self) -> Raster:
         return Raster(self.grid, computed(self.array.data))

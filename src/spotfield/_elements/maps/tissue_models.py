@@ -45,7 +45,7 @@ class NamedModel:
     @classmethod
     def of_cells(cls, parts: Sequence[Part], genes: Sequence[str], seed: int) -> NamedModel:
         """Found in the cells of one or several samples."""
-        return cls.fitted(discover(units_of_cells(parts), genes, seed), genes)
+        return cls.fitted(discover(units_of_cells(parts, genes), genes, seed), genes)
 
     @classmethod
     def of_labels(cls, cells: Part, labels: np.ndarray, names: Sequence[str], genes: Sequence[str]) -> NamedModel:
@@ -102,7 +102,11 @@ def model_of_map(sdata: SpatialData, class_map: ClassMap) -> NamedModel | None:
 
 def map_under(sdata: SpatialData, points: Sequence[str]) -> str | None:
     """The map of types that was made from these points. Of several, that with the shortest name."""
-    maps = [one for one in results(sdata) if one.step == "tl.map_cell_types" and one.table is not None]
+    maps = [
+        one
+        for one in results(sdata, next(iter(points), ""))
+        if one.step == "tl.map_cell_types" and one.table is not None
+    ]
     keys = [one.key for one in maps if one.key in sdata.labels and set(one.points) == set(points)]
     return min(keys, key=lambda key: (not key.endswith("cell_types"), len(key)), default=None)
 

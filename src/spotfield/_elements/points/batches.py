@@ -144,6 +144,13 @@ class Batch:
                 marks[:, column] = np.array(numbers)[codes]
         return marks
 
+    def places_by_sample(self) -> pd.DataFrame:
+        """x, y and sample of some rows, if a column names samples and they could be laid over each other."""
+        if "sample" not in self._roles or self._ndim == 3:
+            return pd.DataFrame()
+        rows = np.flatnonzero(self.used)[:: 1 + len(self.frame) // _STEPS]
+        return pd.DataFrame(self.coords[rows], self.frame[self._roles["sample"]].iloc[rows].astype(str))
+
     def count_sample(self) -> np.ndarray:
         return np.empty(0) if self.counts is None else sample_of(self.counts)
 

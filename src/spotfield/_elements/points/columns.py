@@ -15,12 +15,13 @@ from spotfield._core.molecules.vendors import (
     FILTER_COLUMNS,
     GENE_COLUMNS,
     NUCLEAR_COLUMNS,
+    SAMPLE_COLUMNS,
     find_column,
 )
 from spotfield._core.runtime.checks import listed
 
 #: By role, a column's name. x, y and gene are always there.
-#: z, count, nuclear, field, pixel_x and `FILTER_COLUMNS` may be.
+#: z, count, nuclear, field, sample, pixel_x and `FILTER_COLUMNS` may be.
 Roles = dict[str, str]
 
 
@@ -40,6 +41,7 @@ def roles_of(points: dd.DataFrame, key: str) -> Roles:
         "count": find_column(names, COUNT_COLUMNS),
         "nuclear": next((name for name in NUCLEAR_COLUMNS if name in names), None),
         "field": next((name for name in FIELD_COLUMNS if name in names), None),
+        "sample": next((name for name in names if name.lower() in SAMPLE_COLUMNS), None),
         "pixel_x": find_column(names, ["x_global_px"]),
         **{role: find_column(names, [role]) for role in FILTER_COLUMNS},
     }

@@ -36,6 +36,7 @@ from spotfield._settings import logger, settings
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
 _latest: dict[str, Tiles] = {}
+_MOST_COMPARED = 1000  # values of a column that may name samples
 _holding: ContextVar[str | None] = ContextVar("holding", default=None)
 
 
@@ -89,6 +90,7 @@ def _rows(batch: Batch, *inputs: Any, extra: Callable[..., Columns] | None, weig
         "units_per_pixel": batch.units_per_pixel(),
         "counts": batch.count_sample(),
         "marks": batch.marks(),
+        "samples": batch.places_by_sample(),
     }
     if extra is not None:
         columns["row"] = np.arange(len(batch.frame), dtype=np.uint32)
@@ -242,7 +244,21 @@ class Slide:
                     f"In the points {key!r}, {reason}. If it does, rename it 'UMICount'; if not, drop it or give it "
                     "another name."
                 )
-        _check_overlap(list(boxes), corners[:, 0], corners[:, 1])
+        if pair := _overlapping(list(boxes), corners[:, 0], corners[:, 1]):
+            raise ValueError(
+                f"The points {listed(pair)} largely overlap, so they are not pieces of one slide. If they are "
+                "separate samples, use `tl.ssam(samples={name: points_key, ...})`."
+            )
+        places = pd.concat([summary.notes["samples"] for summary in filled]).groupby(level=0)
+        if 1 < len(places) <= _MOST_COMPARED and (
+            pair := _overlapping(list(places.groups), places.min().to_numpy(), places.max().to_numpy())
+        ):
+            column = next(roles["sample"] for roles in self.roles.values() if "sample" in roles)
+            raise ValueError(
+                f"The column {column!r} names samples that lie over each other, such as {listed(pair)}. Keep them "
+                f"apart with `tl.ssam(samples={column!r})`, or for the command `sample_column`. If they are one "
+                "tissue, rename that column."
+            )
 
 
 def _left_out(summaries: Sequence[BatchSummary]) -> Counter:
@@ -254,12 +270,9 @@ def left_out(tiles: Tiles) -> dict[str, int]:
     return dict(_left_out(tiles.batches) + Counter({"far from the tissue": tiles.n_strays}))
 
 
-def _check_overlap(keys: list[str], low: np.ndarray, high: np.ndarray) -> None:
+def _overlapping(names: list[str], low: np.ndarray, high: np.ndarray) -> list[str]:
+    """Two of some boxes that largely overlap, or none."""
     shared = np.clip(np.minimum(high[:, None], high) - np.maximum(low[:, None], low), 0, None).prod(axis=2)
     areas = (high - low).prod(axis=1)
-    overlapping = np.argwhere(np.triu(shared > 0.5 * np.sqrt(areas[:, None] * areas), 1))
-    if len(overlapping):
-        raise ValueError(
-            f"The points {listed([keys[index] for index in overlapping[0]])} largely overlap, so they are not pieces "
-            "of one slide. If they are separate samples, use `tl.ssam(samples={name: points_key, ...})`."
-        )
+    pairs = np.argwhere(np.triu(shared > 0.5 * np.sqrt(areas[:, None] * areas), 1))
+    return [names[index] for index in pairs[:1].ravel()]

@@ -1,11 +1,12 @@
 """Reference signatures, from the forms in which users hold them, matched to a slide's genes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import reduce
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -16,7 +17,7 @@ from spotfield._core.molecules.vendors import clean_name
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.checks import listed
 from spotfield._core.vectors.clustering import balanced_sample
-from spotfield._core.vectors.groups import centroids
+from spotfield._core.vectors.groups import centroids, label_sums
 from spotfield._core.vectors.normalization import Normalization, fit_normalization
 from spotfield._elements.references.gene_names import match_genes as match_genes
 from spotfield._elements.references.gene_names import n_shared, no_shared_genes
@@ -27,7 +28,7 @@ from spotfield._settings import logger
 # Cells kept for normalising, as a number of dense values; the means use every cell.
 _MAX_CELL_VALUES = 50_000_000
 _MAX_LOG_VALUE = 25
-_PROBE_ROWS = 200
+_PROBE_ROWS, _PIECE_ROWS = 50, 1000
 
 #: One reference, or several.
 type References = pd.DataFrame | AnnData | Sequence[pd.DataFrame | AnnData]
@@ -83,27 +84,29 @@ def match_reference(signatures: References, groupby: str | None, genes: Sequence
     else:
         raise ValueError(
             f"signatures must be a DataFrame or an AnnData, not {type(signatures).__name__}. "
-            "Read a file first, with pandas.read_csv(path, index_col=0) or anndata.read_h5ad(path)."
+            "Read a file first, with `io.read_signatures` or pandas.read_csv(path, index_col=0)."
         )
     matches = match_genes(columns, genes)
     positions = np.flatnonzero(np.bincount(matches + 1)[1:])
     _report_overlap(columns, matches, genes, positions)
 
     base = _log_base(values, signatures.uns.get("log1p") if isinstance(signatures, AnnData) else None)
-    values = sparse.csr_array(values[:, np.flatnonzero(matches >= 0)], dtype=float)
-    if not np.isfinite(values.data).all():
-        broken = np.unique(matches[matches >= 0][values.indices[~np.isfinite(values.data)]])
-        raise ValueError(
-            f"The signatures have missing or infinite values for {listed([genes[i] for i in broken])}. "
-            "Fill them in (with fillna(0) if they mean no expression) or remove those genes."
-        )
-    scaled = bool(values.nnz and values.data.min() < 0)
-    if base and not scaled:
+    if base:
         logger.info("The signatures are log-normalised; using them on the linear scale.")
-        values.data = np.expm1(values.data * np.log(base))
-    values = _join_repeated_genes(values, np.searchsorted(positions, matches[matches >= 0]), scaled)
-
-    profiles = centroids(values, row_types.codes, len(row_types.categories))
+    if n_repeated := np.count_nonzero(np.bincount(matches + 1)[1:] > 1):
+        logger.info(f"Joining {n_repeated:,} genes that the signatures list more than once.")
+    codes, n_types = row_types.codes, len(row_types.categories)
+    typed, is_drawn = np.flatnonzero(codes >= 0), np.zeros(len(codes), bool)
+    is_drawn[typed[balanced_sample(codes[typed], _MAX_CELL_VALUES // len(positions), np.random.default_rng(0))]] = True
+    profiles, drawn, scaled = np.zeros((n_types, len(positions))), [], False
+    for rows, part in _in_pieces(values, np.flatnonzero(matches >= 0)):
+        _check_finite(part, [genes[at] for at in matches[matches >= 0]])
+        scaled |= bool(part.data.min(initial=0) < 0)
+        part.data = np.expm1(part.data * np.log(base)) if base and not scaled else part.data
+        part = _join_repeated_genes(part, np.searchsorted(positions, matches[matches >= 0]), scaled)
+        profiles += label_sums(part, codes[rows], n_types)
+        drawn.append(part[is_drawn[rows]])
+    profiles /= np.bincount(codes[typed], minlength=n_types).clip(1)[:, None]
     names = np.array(row_types.categories, object)
     expressed = profiles.any(axis=1)
     if not expressed.any():
@@ -111,9 +114,29 @@ def match_reference(signatures: References, groupby: str | None, genes: Sequence
     if not expressed.all():
         logger.warning(f"Leaving out types that express none of the shared genes: {listed(names[~expressed])}.")
     types = row_types.set_categories(names[expressed]).codes
-    cells = None if scaled else _single_cells(values, types)
+    cells = None if scaled else _single_cells(sparse.vstack(drawn, "csr"), types[is_drawn])
     shared = [genes[i] for i in positions.tolist()]
     return Reference(names[expressed].tolist(), shared, positions, profiles[expressed], scaled, cells)
+
+
+def _in_pieces(values: Any, columns: np.ndarray) -> Iterator[tuple[slice, sparse.csr_array]]:
+    """Some columns of a matrix that may lie in a file, a few rows at a time."""
+    if isinstance(values, da.Array) and values.numblocks[0] == 1:  # stored by gene
+        values, columns = values[:, columns].compute(), np.arange(len(columns))
+    for rows in (np.s_[first : first + _PIECE_ROWS] for first in range(0, values.shape[0], _PIECE_ROWS)):
+        yield rows, sparse.csr_array(_read(values[rows])[:, columns], dtype=float)
+
+
+def _read(values: Any) -> Any:
+    return values.compute(scheduler="synchronous") if isinstance(values, da.Array) else values
+
+
+def _check_finite(values: sparse.csr_array, genes: list[str]) -> None:
+    if len(broken := np.unique(values.indices[~np.isfinite(values.data)])):
+        raise ValueError(
+            f"The signatures have missing or infinite values for {listed([genes[i] for i in broken])}. "
+            "Fill them in (with fillna(0) if they mean no expression) or remove those genes."
+        )
 
 
 def _joined(references: list[Reference], genes: list[str]) -> Reference:
@@ -157,20 +180,28 @@ def _from_anndata(adata: AnnData, groupby: str | None, genes: list[str]) -> tupl
             f"groupby must name the column of the signatures' obs that holds the cell types, not {groupby!r}. "
             f"Its columns are: {listed(adata.obs.columns, 30) or 'none'}."
         )
-    adata = adata.to_memory() if adata.isbacked else adata
-    sources = [(adata.X, adata.var), (adata.layers.get("counts"), adata.var)]
+    symbols = _symbols(adata.var, genes)
+    sources = [(adata.X, symbols), (adata.layers.get("counts"), symbols)]
     if adata.raw is not None:
-        sources.append((adata.raw.X, adata.raw.var))
-    sources = [(sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x), v) for x, v in sources if x is not None]
+        # `raw` may have only the ids, which `var` has beside the symbols.
+        ids = _symbols(adata.var, list(adata.raw.var_names))
+        known = dict(zip(ids, symbols, strict=True))
+        by_id = [known.get(name, name) for name in adata.raw.var_names]
+        sources.append((adata.raw.X, _symbols(adata.raw.var.assign(_symbol=by_id), genes)))
+    sources = [(sparse.csr_array(x) if sparse.issparse(x) else x, names) for x, names in sources if x is not None]
     if not sources:
         raise ValueError("The signatures hold no expression: put counts in X or in layers['counts'].")
     # Counts serve every method, other non-negative values most, and scaled ones only the correlation.
-    values, var = min(
+    values, names = min(
         sources, key=lambda one: (_probe(one[0]).min(initial=0) < 0, not _is_counts(one[0]), -len(one[1]))
     )
-    # Objects indexed by Ensembl id keep the symbols in a column.
-    symbols = [var.index, *(pd.Index(var[column]) for column in var.select_dtypes(exclude=["number", "bool"]))]
-    return values, _types(adata.obs[groupby]), max(symbols, key=lambda names: n_shared(names, genes))
+    return values, _types(adata.obs[groupby]), names
+
+
+def _symbols(var: pd.DataFrame, genes: list[str]) -> pd.Index:
+    """Of the index and the columns, that which names most of these genes. Symbols often lie beside Ensembl ids."""
+    columns = [var.index, *(pd.Index(var[column]) for column in var.select_dtypes(exclude=["number", "bool"]))]
+    return max(columns, key=lambda names: n_shared(names, genes))
 
 
 def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], positions: np.ndarray) -> None:
@@ -188,8 +219,9 @@ def _report_overlap(columns: pd.Index, matches: np.ndarray, genes: list[str], po
 
 
 def _probe(values: Any) -> np.ndarray:
-    """Evenly spaced rows, from which to tell what kind of values a matrix holds."""
-    rows = values[:: max(1, values.shape[0] // _PROBE_ROWS)]
+    """Some rows, from which to tell what kind of values a matrix holds. Of a file, only the first are read."""
+    in_memory = sparse.issparse(values) or isinstance(values, np.ndarray)
+    rows = values[:: max(1, values.shape[0] // (4 * _PROBE_ROWS))] if in_memory else _read(values[:_PROBE_ROWS])
     return np.nan_to_num(np.asarray(rows.toarray() if sparse.issparse(rows) else rows, float), posinf=0, neginf=0)
 
 
@@ -230,15 +262,12 @@ def _join_repeated_genes(values: sparse.csr_array, gene: np.ndarray, scaled: boo
         copies = values[:, columns].toarray()
         if scaled or (copies == copies[:, :1]).all():
             weights[columns] = 1 / len(columns)
-    if len(repeated):
-        logger.info(f"Joining {len(repeated):,} genes that the signatures list more than once.")
     return values @ sparse.csr_array((weights, (np.arange(len(gene)), gene)))
 
 
 def _single_cells(values: sparse.csr_array, types: np.ndarray) -> tuple[sparse.csr_array, np.ndarray] | None:
-    """A bounded sample of the typed rows, if they are raw counts of several cells a type."""
+    """The typed rows, if they are raw counts of several cells a type."""
     rows = np.flatnonzero((types >= 0) & (values.sum(axis=1) > 0))
     if len(rows) < 5 * (int(types.max()) + 1) or not _is_counts(values):
         return None
-    rows = rows[balanced_sample(types[rows], _MAX_CELL_VALUES // values.shape[1], np.random.default_rng(0))]
     return values[rows], types[rows]

@@ -13,6 +13,7 @@ from spotfield._elements.references.gene_names import n_shared, no_shared_genes
 from spotfield._settings import logger
 
 _TYPE_COLUMNS = ("cell_type", "type", "cluster", "class", "subclass", "label", "group", "annotation")
+_GENE_NUMBERS = re.compile(r"(?i)entrez|ncbi|hgnc|^(gene[\W_]?)?id$")  # columns beside the symbols that are no types
 _VALUE_COLUMNS = ("mean", "mean_expression", "avg_exp", "average", "expression", "expr", "value", "count", "counts")
 
 
@@ -35,6 +36,7 @@ def from_table(frame: pd.DataFrame, groupby: str | None, genes: Sequence[str]) -
     if groupby is not None or _is_long(frame, row_genes):
         frame = _widened(frame, row_genes, groupby)
         return _numbers(frame), frame.index, frame.columns
+    frame = frame.loc[:, [not _GENE_NUMBERS.search(str(name)) for name in frame.columns]]
     return _numbers(frame).T, _type_level(frame.columns, None), row_genes
 
 

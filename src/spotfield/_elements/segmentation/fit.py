@@ -87,6 +87,11 @@ def check_elements(elements: Sequence[ElementSource], tiles: Tiles) -> None:
             f"The cells of {source} do not belong to these molecules: {share:.0%} of those among them lie off the "
             f"tissue, and the rest follow no molecules. Are they of another sample, or rotated? {extents(hulls, tiles)}"
         )
+    if alignment.ignores_plain_cells():
+        raise ValueError(
+            f"The cells of {source} do not belong to these molecules, which lie in cells of their own. Are they of "
+            "another sample, or rotated? With several samples, check the order of their cells."
+        )
     for one in elements:
         if one.plane_areas is not None and len(one.plane_areas) > 1 and len(own := filled(one.hulls)):
             _check_planes(one.plane_areas, tiles.sample["plane"][_among(own, tiles)], one.key)

@@ -8,10 +8,8 @@ from typing import Any
 
 from spatialdata import SpatialData
 
-from spotfield._elements.store.lookup import makers
+from spotfield._elements.store.lookup import KINDS, makers
 from spotfield._elements.store.versions import attr_entries, is_lazy, stamp_of, version_of
-
-KINDS = ("images", "labels", "points", "shapes", "tables")
 
 
 class Journal:

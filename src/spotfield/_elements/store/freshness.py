@@ -18,6 +18,7 @@ from spotfield._settings import logger
 
 # Other columns of shapes bear on no result.
 _SHAPE_COLUMNS = ("geometry", "radius", "cell_id")
+_MANY_INPUTS = 4  # from which it is quicker to read all records once
 
 
 def sources_of(sdata: SpatialData, keys: Iterable[str | None], points: str | None = None) -> dict[str, dict[str, Any]]:
@@ -55,8 +56,10 @@ def is_cropped(sdata: SpatialData, record: Record) -> bool:
     return bool(record.size) and record.names[0] in sdata and size_of(sdata[record.names[0]]) != record.size
 
 
-def _outdated(sdata: SpatialData, record: Record, by_key: Mapping[str, Record], read: bool) -> str | None:
+def _outdated(sdata: SpatialData, record: Record, read: bool) -> str | None:
     """What to say of the first result up a chain whose input has changed."""
+    asked = record.inputs if len(record.inputs) < _MANY_INPUTS else [""]
+    by_key = {one.key: one for key in asked for one in results(sdata, key) if key in (one.key, "")}
     for key, used in record.inputs.items():
         if (earlier := by_key.get(key)) is None or earlier.key == record.key:
             continue
@@ -66,10 +69,10 @@ def _outdated(sdata: SpatialData, record: Record, by_key: Mapping[str, Record], 
             return _message(record, repr(key))
         is_density = key in earlier.sources
         # Steps read a density's record. Its pixels only tell whether a record that went with the attrs was replaced.
-        is_copy = is_density and key in sdata and key not in notes(sdata, "records")
+        is_copy = is_density and key not in notes(sdata, "records") and key in sdata
         if read and is_copy and not is_cropped(sdata, record) and _has_changed(sdata, earlier, key):
             return _message(record, repr(key))
-        if message := _outdated(sdata, earlier, by_key, read and not is_density):
+        if message := _outdated(sdata, earlier, read and not is_density):
             return message
     # A query changes a result along with its sources, and they can then no longer be compared.
     for key in record.sources if read and not is_cropped(sdata, record) else ():
@@ -87,7 +90,7 @@ def _message(record: Record, changed: str) -> str:
 
 def staleness(sdata: SpatialData, record: Record, *, read: bool = True) -> str | None:
     """Why a result is out of date, if it is. Without `read`, shapes and pixels are not looked at."""
-    return _outdated(sdata, record, {one.key: one for one in results(sdata)}, read)
+    return _outdated(sdata, record, read)
 
 
 def check_fresh(sdata: SpatialData, record: Record, *, strict: bool = True) -> None:

@@ -7,7 +7,7 @@ from spatialdata import SpatialData
 
 from spotfield._core.runtime.checks import listed
 from spotfield._elements.store.fingerprints import schema_of
-from spotfield._elements.store.lookup import makers
+from spotfield._elements.store.lookup import made_by, makers, results
 
 _OUR_POINT_COLUMNS = {"sparcle_status", "cell_type_score"}
 _SOPA_POINTS = "transcripts_dataframe"  # in the attrs
@@ -32,13 +32,14 @@ def claim(
 
     An element whose record went with the attrs is the step's if it has the schema, by name, of what will replace it.
     """
-    ours = makers(sdata)
     present = {name.lower(): name for name in element_names(sdata)}
     for name in names:
         _check_name(name)
         if (existing := present.get(name.lower())) is None:
             continue
-        owner = ours.get(existing)
+        owner = next(
+            (one for one in results(sdata, existing) if existing in one.names and existing in made_by(sdata, one)), None
+        )
         if owner is None and existing == name and schema_of(sdata[name]) == (schemas or {}).get(name):
             continue
         if owner is None or owner.step != step or existing != name:

@@ -9,21 +9,27 @@ from anndata import AnnData
 from spatialdata import SpatialData
 
 from spotfield._elements.store import migration
-from spotfield._elements.store.fingerprints import schema_of
+from spotfield._elements.store.fingerprints import schema_of, to_json
 from spotfield._elements.store.notes import notes
 from spotfield._elements.store.record import Record, entries_in_uns
 
+KINDS = ("images", "labels", "points", "shapes", "tables")
 #: The key in a table's `uns` that has, by column that we added to a table, its record as JSON text.
 OUR_COLUMNS = "spotfield_columns"
 
 
-def results(sdata: SpatialData) -> list[Record]:
-    """The results in force, with the names that their elements have now."""
+def results(sdata: SpatialData, about: str = "") -> list[Record]:
+    """The results in force, with the names that their elements have now.
+
+    With many samples it saves time to say which element or key they are `about`. Some others may still come along.
+    """
     # A store may hold ``x_table-A`` from `concatenate` beside a later ``x-A_table``.
-    tabled = sorted(_in_tables(sdata), key=lambda one: one.table_key == f"{one.key}_table")
+    tabled = sorted(_in_tables(sdata, about), key=lambda one: one.table_key == f"{one.key}_table")
     found = {(one.step, one.key): one for one in tabled}
     copies = [density for one in tabled for density in one.densities]
-    for record in [*copies, *map(Record.from_dict, notes(sdata, "records").values())]:
+    noted = notes(sdata, "records").items()
+    noted = [one for key, one in noted if not about or about in (key, *one["elements"], *one["points"])]
+    for record in [*copies, *map(Record.from_dict, noted)]:
         rival = found.get((record.step, record.key))
         # Attrs, tables and images can each be written on their own, so the attrs may be the older.
         if rival is None or record.run >= rival.run:
@@ -33,8 +39,8 @@ def results(sdata: SpatialData) -> list[Record]:
 
 def lookup(sdata: SpatialData, name: str) -> Record | None:
     """The result that made the element of this name, or else the one that has it as its key."""
-    found = results(sdata)
-    made = (one for one in found if name in made_by(sdata, one))
+    found = results(sdata, name)
+    made = (one for one in found if name in one.names and name in made_by(sdata, one))
     return next(made, None) or next((one for one in found if one.key == name), None)
 
 
@@ -46,7 +52,7 @@ def makers(sdata: SpatialData) -> dict[str, Record]:
 def made_by(sdata: SpatialData, record: Record) -> list[str]:
     """Those of a result's elements that the object has. Attrs outlive an element, whose name a user may have taken."""
     schemas = dict(zip(record.elements, record.schemas, strict=False))
-    present = [name for name in record.names if name in sdata]
+    present = [name for name in record.names if any(name in getattr(sdata, kind) for kind in KINDS)]
     return [name for name in present if not schemas.get(name) or schemas[name] == schema_of(sdata[name])]
 
 
@@ -62,12 +68,16 @@ def note_columns(table: AnnData, records: Mapping[str, Record | None]) -> None:
     table.uns[OUR_COLUMNS] = {name: json.dumps(one.to_dict()) for name, one in records.items() if one is not None}
 
 
-def _in_tables(sdata: SpatialData) -> Iterator[Record]:
+def _in_tables(sdata: SpatialData, about: str) -> Iterator[Record]:
+    quoted = to_json(about)
     for name, table in sdata.tables.items():
         stored: Any = table.uns.get("spotfield")
         if not isinstance(stored, Mapping) or "provenance" not in stored:
             continue
-        is_old, entries = migration.is_old(stored), entries_in_uns(stored)
+        is_old = migration.is_old(stored)
+        if about and not is_old and name.endswith("_table") and quoted not in stored["provenance"]:
+            continue
+        entries = entries_in_uns(stored)
         record = Record.from_dict(migration.upgraded_record(entries) if is_old else entries)
         if name != record.table_key:
             # `concatenate` renames a table with its elements. Any other copy is the user's own.

@@ -7,6 +7,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from spatialdata.models import Image2DModel, Image3DModel, Labels2DModel, Labels3DModel
+from spatialdata.transformations import Identity
+from spatialdata.transformations import Sequence as Chain
 from xarray import DataArray, DataTree
 
 from spotfield._core.geometry.grid import Grid, Raster
@@ -35,7 +37,11 @@ def as_labels(raster: Raster, frame: Frame) -> DataArray:
     """A labels element."""
     grid = raster.grid
     model = Labels2DModel if grid.ndim == 2 else Labels3DModel
-    transformations = frame.transformations(grid.ndim, grid.matrix)
+    # A stored image's Affine gains an axis, and `aggregate` then fails to compare it with another Affine.
+    transformations = {
+        system: one if isinstance(one, Identity) else Chain([one])
+        for system, one in frame.transformations(grid.ndim, grid.matrix).items()
+    }
     # spatialdata's tables, and so `aggregate`, refuse ids of one byte.
     data = Patches(raster.data).lazy(np.promote_types(raster.data.dtype, np.uint16))
     return model.parse(data, dims=tuple("zyx"[-grid.ndim :]), transformations=transformations)

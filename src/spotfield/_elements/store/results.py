@@ -18,6 +18,7 @@ from spotfield._elements.store.keys import claim
 from spotfield._elements.store.lookup import lookup, made_by, results
 from spotfield._elements.store.notes import notes, write_note
 from spotfield._elements.store.record import Record
+from spotfield._elements.store.sample_outlines import add_sample_column
 from spotfield._settings import logger
 
 
@@ -55,13 +56,14 @@ def put(sdata: SpatialData, record: Record, elements: Mapping[str, Any]) -> Reco
     claim(sdata, elements, record.step, record.points, dict(zip(record.elements, record.schemas, strict=False)))
     if record.names and (first := elements.get(record.names[0])) is not None and not hasattr(first, "npartitions"):
         record.size = size_of(first)
-    old = next((one for one in results(sdata) if (one.step, one.key) == (record.step, record.key)), None)
+    old = next((one for one in results(sdata, record.key) if (one.step, one.key) == (record.step, record.key)), None)
     if old is not None and record.table is None:
         record.run = old.run + (old.fingerprint != record.fingerprint)
     with transaction(sdata):
         retire(sdata, _left_over(sdata, record, old) if old else ())
         if record.table is not None:
             _use_matrices(record.table)
+            add_sample_column(sdata, record)
             record.table.uns["spotfield"] = record.to_uns()
         if record.table is None or record.key in notes(sdata, "records"):
             write_note(sdata, "records", record.key, record.to_dict() if record.table is None else None)
