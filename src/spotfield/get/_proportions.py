@@ -9,6 +9,7 @@ from spatialdata import SpatialData
 from spotfield._core.runtime.arrays import row_blocks
 from spotfield._elements.maps.class_maps import ClassMap
 from spotfield._elements.maps.class_pixels import class_names, read_classes, spacing
+from spotfield._elements.store.lookup import only_reading
 from spotfield._settings import logger
 from spotfield.get._samples import Keys, Samples, combinations, joined
 
@@ -53,11 +54,12 @@ def proportions(
     """
     if of == within or "sample" in (of, within):
         raise ValueError("`of` and `within` must differ from each other and from 'sample', which the rows always are.")
-    samples, columns = Samples.choose(sdata, table_key, labels_key), [*filter(None, [within]), of]
-    if samples.are_cells:
-        parts = [labels.assign(_amount=1) for labels in samples.labels(sdata, columns).values()]
-    else:
-        parts = [_areas(sample, columns, maps) for sample, maps in samples.maps(sdata, columns).items()]
+    with only_reading(sdata):
+        samples, columns = Samples.choose(sdata, table_key, labels_key), [*filter(None, [within]), of]
+        if samples.are_cells:
+            parts = [labels.assign(_amount=1) for labels in samples.labels(sdata, columns).values()]
+        else:
+            parts = [_areas(sample, columns, maps) for sample, maps in samples.maps(sdata, columns).items()]
     amounts = joined(parts).groupby(["sample", *columns], observed=True)["_amount"].sum()
     table = amounts.unstack(fill_value=0).sort_index().sort_index(axis=1)
     table = table.div(table.sum(axis=1), axis=0) if normalize else table

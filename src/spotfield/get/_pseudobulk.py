@@ -19,6 +19,7 @@ from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.store.frame import apply
+from spotfield._elements.store.lookup import only_reading
 from spotfield._settings import logger
 from spotfield.get._samples import MAP_COLUMNS, Keys, Samples, combinations, joined
 
@@ -59,16 +60,19 @@ def pseudobulk(
     >>> bulk = sf.get.pseudobulk(sdata, groupby="cell_type")
     >>> bulk = sf.get.pseudobulk(sdata, labels_key="cell_types")
     """
-    samples = Samples.choose(sdata, table_key, labels_key)
-    if groupby is None:
-        groupby = MAP_COLUMNS if samples.has_domains(sdata) else "cell_type"
-    columns = [name for name in dict.fromkeys([groupby] if isinstance(groupby, str) else groupby) if name != "sample"]
-    if samples.are_cells:
-        labels = samples.labels(sdata, columns)
-        sums = [_sum_cells(sdata.tables[key], key, labels[sample]) for sample, key in samples.keys.items()]
-    else:
-        maps = samples.maps(sdata, columns)
-        sums = [_sum_molecules(sdata, sample, key, columns, maps[sample]) for sample, key in samples.keys.items()]
+    with only_reading(sdata):
+        samples = Samples.choose(sdata, table_key, labels_key)
+        if groupby is None:
+            groupby = MAP_COLUMNS if samples.has_domains(sdata) else "cell_type"
+        columns = [
+            name for name in dict.fromkeys([groupby] if isinstance(groupby, str) else groupby) if name != "sample"
+        ]
+        if samples.are_cells:
+            labels = samples.labels(sdata, columns)
+            sums = [_sum_cells(sdata.tables[key], key, labels[sample]) for sample, key in samples.keys.items()]
+        else:
+            maps = samples.maps(sdata, columns)
+            sums = [_sum_molecules(sdata, sample, key, columns, maps[sample]) for sample, key in samples.keys.items()]
     logger.info(f"get.pseudobulk: from {samples}")
     return _as_table(sums, ["sample", *columns])
 

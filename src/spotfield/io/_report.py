@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from spatialdata import SpatialData
 
+from spotfield._elements.store.lookup import only_reading
 from spotfield._report.page import report_page
 from spotfield._report.samples import find_samples
 from spotfield.io._export import _replacing
@@ -49,7 +50,7 @@ def export_report(
     --------
     >>> sf.io.export_report(sdata, "report.html", title="Pancreas, donor 3")
     """
-    samples = find_samples(sdata, labels_key, image_key, channel, cells_key)
-    with _replacing(path) as file:
+    with only_reading(sdata), _replacing(path) as file:
+        samples = find_samples(sdata, labels_key, image_key, channel, cells_key)
         messages = [warnings] if isinstance(warnings, str) else warnings
         file.write_text(report_page(sdata, samples, title, command, messages), "utf-8")

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,33 @@ KINDS = ("images", "labels", "points", "shapes", "tables")
 OUR_COLUMNS = "spotfield_columns"
 
 
+_held: ContextVar[tuple[SpatialData, dict[str, list[Record]]] | None] = ContextVar("results", default=None)
+
+
+@contextmanager
+def only_reading(sdata: SpatialData) -> Iterator[None]:
+    """For a block that changes nothing in the object, so that its records are unpacked once."""
+    token = _held.set((sdata, {}))
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
 def results(sdata: SpatialData, about: str = "") -> list[Record]:
     """The results in force, with the names that their elements have now.
 
     With many samples it saves time to say which element or key they are `about`. Some others may still come along.
     """
+    held = _held.get()
+    if held is None or held[0] is not sdata:
+        return _unpacked(sdata, about)
+    if about not in held[1]:
+        held[1][about] = _unpacked(sdata, about)
+    return list(held[1][about])
+
+
+def _unpacked(sdata: SpatialData, about: str) -> list[Record]:
     # A store may hold ``x_table-A`` from `concatenate` beside a later ``x-A_table``.
     tabled = sorted(_in_tables(sdata, about), key=lambda one: one.table_key == f"{one.key}_table")
     found = {(one.step, one.key): one for one in tabled}
