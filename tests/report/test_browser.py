@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from class_maps import with_map
 from helpers import pixel_centres, to_global, values_under
@@ -364,3 +365,98 @@ def test_a_plane_of_a_3d_map_is_the_stores(visit, tmp_path):
         for x, y, _ in inner_places(sdata["cell_types"], 3):
             explorer.page.mouse.move(*explorer.on_screen((x, y)))
             assert_spot_is_the_stores(explorer, sdata, (x, y, float(height.split()[1])))
+
+
+@pytest.fixture(scope="module")
+def cleaned():
+    """Two samples with other mixes of types, reassigned and cleaned."""
+    kinds = ["fibroblast", "T cell", "macrophage", "mast cell"]
+    slides = {name: sf.datasets.simulate(size=240, cell_types=kinds, overlap=0.2, packing="dense") for name in "ab"}
+    rows = slides["b"]["transcripts"].compute()
+    slides["b"]["transcripts"] = points(rows[(rows["true_type"] != "T cell") | (rows["y"] < 60)][["x", "y", "gene"]])
+    sdata = SpatialData(
+        points={name: one["transcripts"] for name, one in slides.items()},
+        shapes={f"{name}_nuclei": one["nucleus_boundaries"] for name, one in slides.items()},
+    )
+    sf.tl.ssam(sdata, samples={"a": "a", "b": "b"}, **WINDOWS)
+    for name in "ab":
+        sf.tl.sparcle(sdata, points_key=name, cells_key=f"{name}_nuclei", key_added=f"{name}_sparcle")
+        sf.tl.label_cells(sdata, table_key=f"{name}_sparcle_table")
+    sf.tl.decontaminate(sdata, table_key=["a_sparcle_table", "b_sparcle_table"], key_added=["a_clean", "b_clean"])
+    sf.tl.curate_clusters(sdata, rename={"0": "<b>First"})
+    return sdata
+
+
+def assert_card_is_the_stores(explorer, sdata, name):
+    """For the dirtiest cell in the middle of the slide."""
+    clean, reassigned = sdata[f"{name}_clean_table"], sdata[f"{name}_sparcle_table"]
+    cell = clean.obs["contamination"][(np.abs(clean.obsm["spatial"] - 120) < 35).all(axis=1)].idxmax()
+    explorer.page.mouse.click(
+        *explorer.on_screen(sdata[f"{name}_sparcle_cells"].geometry[cell].point_on_surface().coords[0])
+    )
+    playwright.expect(explorer.frame.locator(".cell-id")).to_have_text(cell)
+    kind, score = reassigned.obs.loc[cell, ["cell_type", "cell_type_score"]]
+    assert explorer.frame.locator(".cell-type").text_content() == f"{'Type ' * kind.isdigit()}{kind} ({score:.0%})"
+    assert kind not in explorer.frame.locator(".cell-rival").text_content().partition(" (")[0]
+    segmented, total, left = (
+        one[cell].to_df(layer).iloc[0].pipe(lambda row: pd.Series(np.asarray(row, int), row.index))
+        for one, layer in ((reassigned, "segmented"), (reassigned, None), (clean, None))
+    )
+    rows = explorer.frame.eval_on_selector_all(
+        "#cell tr", "rows => rows.map(row => [...row.children].map(one => one.textContent))"
+    )
+    expected = np.column_stack([segmented, total - segmented, total - left, left])[total > 0]
+    assert {gene: list(map(int, counts)) for gene, *counts in rows[2:]} == dict(
+        zip(total.index[total > 0], expected.tolist(), strict=True)
+    )
+    assert expected[:, 1:3].sum(axis=0).all()
+
+
+def test_a_cell_and_a_type_have_their_own_samples_figures_also_after_back(visit, cleaned, tmp_path):
+    page = visit(path := written(cleaned, tmp_path))
+    for name in "ab":
+        page.select_option("#sample", name)
+        explorer = Explorer(page, cleaned[f"{name}_cell_types"])
+        assert_card_is_the_stores(explorer, cleaned, name)
+        page.click("#close")
+        page.click("#types li > button:has-text('First')")
+        share = sf.get.domain_composition(cleaned, domains_key=f"{name}_domains", normalize=None)["<b>First"]
+        assert f"Domain {share.idxmax()} ({share.max() / share.sum():.0%})" in page.inner_text("#types")
+        page.click("#clear")
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    assert page.url == path.as_uri()
+    name = page.input_value("#sample")
+    assert_card_is_the_stores(Explorer(page, cleaned[f"{name}_cell_types"]), cleaned, name)
+    cells = cleaned["b_clean_table"].obs["cell_type"].value_counts()
+    assert f"{cells['<b>First']:,}" in page.inner_text("#samples tbody tr:last-child")
+
+
+def test_on_a_crop_a_cells_molecules_light_up_and_any_gene_colours_the_cells(visit, cleaned, tmp_path):
+    path = tmp_path / "crop.html"
+    path.write_text(sf.pl.explore(cleaned, labels_key="a_cell_types", zoom=(60, 60, 180, 180)).html, "utf-8")
+    explorer = Explorer(page := visit(path), cleaned["a_cell_types"])
+    explorer.on_screen = lambda place: (
+        (np.asarray(place) - 60) / 120 * explorer.slide()["width"] + (explorer.slide()["x"], explorer.slide()["y"])
+    )
+    assert_card_is_the_stores(explorer, cleaned, "a")
+    rows = cleaned["a_sparcle_transcripts"].compute()
+    rows = rows[rows["sparcle_cell"] == page.inner_text(".cell-id")]
+    colors = explorer.colors(rows[["x", "y"]].to_numpy())
+    for status, color in ("segmented", (255, 255, 255)), ("reassigned", (0, 240, 255)):
+        # Dots cover each other, so some molecules lie under another's colour.
+        shares = pd.Series((colors == color).all(axis=1)).groupby(rows["sparcle_status"].eq(status).to_numpy()).mean()
+        assert shares[True] > max(0.15, 3 * shares[False])
+    assert (colors == (255, 59, 48)).all(axis=1).any()
+
+    page.click("#close")
+    page.fill("#find", "nonsense")
+    assert "no such gene" in page.inner_text("#nothing")
+    table = cleaned["a_clean_table"]
+    gene = next(name for name in table.var_names if name.startswith("CD3") and name not in page.text_content(".side"))
+    page.fill("#find", gene.lower())
+    page.click("#nothing button")
+    inner = table[(np.abs(table.obsm["spatial"] - 120) < 50).all(axis=1)]
+    places = cleaned["a_sparcle_cells"].geometry[inner.obs_names].representative_point().get_coordinates().to_numpy()
+    is_grey = (explorer.colors(places) == (0x33, 0x36, 0x3B)).all(axis=1)
+    assert (is_grey == (inner[:, gene].X.toarray().ravel() == 0)).mean() > 0.95

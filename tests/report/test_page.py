@@ -182,7 +182,7 @@ def test_contamination_is_told_with_its_worst_pair(tmp_path):
 def test_domains_of_an_earlier_map_are_out_of_date(tmp_path):
     sdata = analysed(n_types=3)
     assert "Out of date" not in report(sdata, tmp_path).texts["doubts"]
-    sf.tl.curate_clusters(sdata, n_types=2)
+    sf.tl.curate_clusters(sdata, drop="2")
     assert "Check Out of date. What the domains" in report(sdata, tmp_path).texts["doubts"]
 
 

@@ -82,6 +82,8 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     )
     run.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help=f"folder for {_LEAVES}")
 
+    run.add_argument("--title", metavar="TEXT", help="the report's title (the name of INPUT)")
+
     add = run.add_argument_group("reading INPUT").add_argument
     add(
         "--microns-per-unit",

@@ -1,6 +1,7 @@
 """The analysis behind ``spotfield run`` and ``spotfield demo``. Every input is checked before any of it starts."""
 
 import logging
+import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,14 @@ from spatialdata import SpatialData, read_zarr
 import spotfield as sf
 from spotfield._cli import _folder, _outputs
 from spotfield._cli._inputs import Sample, cell_files, input_paths, is_store, naming, read_samples
+
+_DEMO_TYPES = ("epithelial cell", "fibroblast", "T cell", "macrophage", "endothelial cell", "B cell", "mast cell")
+_USUAL_NAMES = re.compile(r"(detected_)?transcripts|spots|molecules|outs?|binned_outputs|square_\d+um|spotfield")
+#: Lines of the log that suit a notebook, where they say which elements and files there now are.
+_DETAILS = re.compile(
+    r"^Wrote |^Saved to |: added |^(pp|get|metrics)\.|^tl\.(ssam|label_cells): |^tl\.annotate: \S+ is "
+    r"|^'\w*sparcle_transcripts'"
+)
 
 
 def execute(args: Namespace) -> str:
@@ -30,7 +39,7 @@ def execute(args: Namespace) -> str:
         else:
             images, has_cells = _images(list(paths.values())), bool(args.cells or args.cell_column)
             sdata, samples = _run(args, paths, has_cells)
-            title = ", ".join(one.name for one in samples) or next(iter(paths))
+            title = args.title or ", ".join(one.name for one in samples) or _title(*next(iter(paths.items())))
         _folder.save(sdata, args.out)
         # For the report to draw on. Added after saving, they are not copied.
         sdata.images.update({name: image for name, image in images.items() if name not in sdata})
@@ -40,15 +49,25 @@ def execute(args: Namespace) -> str:
     return f"Open {args.out / _folder.REPORT}. All results are in {args.out / _folder.STORE}."
 
 
+def _title(name: str, path: Path) -> str:
+    """The input's name or, where every slide's is the same, that of a folder above it."""
+    names = [name, *path.resolve().parts[-2:0:-1]]
+    return next((one for one in names if not _USUAL_NAMES.fullmatch(one)), name)
+
+
 @contextmanager
 def _session(args: Namespace) -> Iterator[list[str]]:
     """Apply the options for running, and collect the warnings for the report."""
     warnings: list[str] = []
+    said: set[str] = set()
 
     def note(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING and record.getMessage() not in warnings:
-            warnings.append(record.getMessage())
-        return True
+        message = record.getMessage()
+        is_new, is_warning = message not in said, record.levelno >= logging.WARNING
+        said.add(message)
+        if is_warning and is_new:
+            warnings.append(message)
+        return args.debug or (is_new and (is_warning or not _DETAILS.search(message)))
 
     with ExitStack() as stack:
         logging.getLogger("spotfield").addFilter(note)
@@ -74,8 +93,9 @@ def _session(args: Namespace) -> Iterator[list[str]]:
 def _demo(args: Namespace) -> SpatialData:
     sample = Sample("", None, "nucleus_boundaries")
     _folder.check_free(args.out, *_outputs.expected([sample], True))
-    sdata = sf.datasets.simulate(size=(600, 450), n_types=8, rng=args.seed)
+    sdata = sf.datasets.simulate(size=(600, 450), packing="dense", overlap=0.2, cell_types=_DEMO_TYPES, rng=args.seed)
     sf.tl.ssam(sdata, cells_key=sample.cells_key, rng=args.seed)
+    sf.tl.annotate(sdata)
     _make_cells(sdata, [sample], decontaminate=True, rng=args.seed)
     return sdata
 
@@ -159,7 +179,7 @@ def _command_line(args: Namespace, inputs: Sequence[Path]) -> str:
     """The options that bear on the result. Folders are left out, as the report is for mailing."""
     words = ["spotfield", args.command, *(path.resolve().name for path in inputs)]
     for name, value in vars(args).items():
-        if name in ("command", "input", "out", "quiet", "debug", "scheduler") or value is None:
+        if name in ("command", "input", "out", "quiet", "debug", "scheduler", "title") or value is None:
             continue
         option, values = f"--{name.replace('_', '-')}", value if isinstance(value, list) else [value]
         if name in ("cells", "signatures"):

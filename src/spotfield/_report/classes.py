@@ -31,6 +31,15 @@ class Marker:
     fold: float  # over the mean of the other types
 
 
+@dataclass
+class InSample:
+    """A type in one sample."""
+
+    score: float
+    contamination: float
+    domains: dict[str, float] = field(default_factory=dict)  # the shares of the type that lie in each
+
+
 @dataclass(eq=False)
 class CellType:
     name: str
@@ -42,8 +51,7 @@ class CellType:
     fit: float = np.nan  # to the reference
     known: bool = True
     alike: tuple[str, float, list[str]] | None = None  # the type with the nearest profile, r, and what it has less of
-    domains: dict[str, float] = field(default_factory=dict)  # the shares of the type that lie in each
-    contamination: float = np.nan
+    by_sample: list[InSample] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     suggestion: str = ""  # a name, for as long as it has only a number
     evidence: str = ""
@@ -70,6 +78,7 @@ class Domain:
     share: float  # of the area of all domains
     shares: list[float]
     parts: list[tuple[CellType, float]]  # from the largest
+    parts_by_sample: list[list[tuple[CellType, float]]]
     hint: str  # its main types, for as long as it has only a number
 
     @property
@@ -120,15 +129,16 @@ def measure_types(types: list[CellType], surveys: list[Survey]) -> None:
     maps = [survey.sample.types for survey in surveys]
     obs = pd.concat([one.table.obs.set_axis(list(one.names.values())) for one in maps])
     obs = obs[~obs.index.duplicated()]
-    cleaned = [record.table.obs for survey in surveys if (record := survey.sample.result("tl.decontaminate"))]
-    cleaned = [one[["cell_type", "contamination"]] for one in cleaned if "cell_type" in one]
-    foreign = pd.concat(cleaned).groupby("cell_type", observed=True)["contamination"].mean() if cleaned else {}
+    foreign = [_contamination(survey.sample) for survey in surveys]
     for index, one in enumerate(types):
         one.share, one.shares, one.score = shares[index], by_sample[:, index].tolist(), scores[one.name]
         one.fit, one.known = obs.loc[one.name].get("fit", np.nan), bool(obs.loc[one.name].get("in_reference", True))
         if one.name.isdigit() and isinstance(suggestion := obs.loc[one.name].get("suggested_name"), str):
             one.suggestion, one.evidence = suggestion, obs.loc[one.name].get("name_evidence", "")
-        one.contamination = foreign.get(one.name, np.nan)
+        pairs = zip(surveys, foreign, strict=True)
+        one.by_sample = [
+            InSample(own.scores.get(one.name, np.nan), leaks.get(one.name, np.nan)) for own, leaks in pairs
+        ]
         doubts = {
             "not in the reference": not one.known,
             "fits the reference poorly": one.known and one.fit < SOUND_FIT,
@@ -136,6 +146,14 @@ def measure_types(types: list[CellType], surveys: list[Survey]) -> None:
             "no marker of its own": bool(one.markers) and all(marker.fold < _LEAST_FOLD for marker in one.markers),
         }
         one.doubts = [words for words, holds in doubts.items() if holds and one.share > 0]
+
+
+def _contamination(sample: Sample) -> dict[str, float]:
+    """By type, the share of its average cell that cleaning removed."""
+    record = sample.result("tl.decontaminate")
+    if record is None or "cell_type" not in record.table.obs:
+        return {}
+    return record.table.obs.groupby("cell_type", observed=True)["contamination"].mean().to_dict()
 
 
 def is_probability(sample: Sample) -> bool:
@@ -148,25 +166,34 @@ def describe_domains(sdata: SpatialData, surveys: list[Survey], types: list[Cell
     maps = [one for survey in surveys if (one := survey.sample.domains)]
     if not maps:
         return []
-    pooled = pd.concat([get.domain_composition(sdata, domains_key=one.key, normalize=None) for one in maps])
-    pooled.index = [name for one in maps for name in one.names.values()]
-    pooled = pooled.groupby(level=0, sort=False).sum()
+    areas = [_areas(sdata, survey.sample) for survey in surveys]
+    pooled = pd.concat(areas).groupby(level=0, sort=False).sum()
     colors = {name: color for one in maps for name, color in one.colors.items()}
     pixels = pd.DataFrame([survey.domain_pixels for survey in surveys]).reindex(columns=pooled.index).fillna(0)
     shares, by_sample = frequencies(pixels.sum().to_numpy()), frequencies(pixels.to_numpy())
     guesses = (zip(one.names.values(), one.table.obs.get("suggested_name", ()), strict=False) for one in maps)
     hints = {name: guess for pairs in guesses for name, guess in pairs if name.isdigit()}
     by_name, domains = {one.name: one for one in types}, []
-    for index, (name, row) in enumerate(pooled.iterrows()):
+
+    def parts_of(name: str, frame: pd.DataFrame) -> list[tuple[CellType, float]]:
+        row = frame.reindex([name]).iloc[0]
         parts = (row[row > 0] / row.sum()).sort_values(ascending=False)
-        made_of = [(by_name[key], share) for key, share in parts.items() if key in by_name]
-        domains.append(
-            Domain(
-                name, to_hex(colors[name]), shares[index], by_sample[:, index].tolist(), made_of, hints.get(name, "")
-            )
-        )
+        return [(by_name[key], share) for key, share in parts.items() if key in by_name]
+
+    for index, name in enumerate(pooled.index):
+        sizes, parts = (shares[index], by_sample[:, index].tolist()), [parts_of(name, one) for one in areas]
+        domains.append(Domain(name, to_hex(colors[name]), *sizes, parts_of(name, pooled), parts, hints.get(name, "")))
     titles = {domain.name: domain.title for domain in domains}
-    for name in by_name.keys() & set(pooled.columns):
-        parts = (pooled[name] / pooled[name].sum()).nlargest(3)
-        by_name[name].domains = {titles[key]: share for key, share in parts.items() if share >= _LEAST_PART}
+    for number, frame in enumerate(areas):
+        for name in by_name.keys() & set(frame.columns):
+            largest = (frame[name] / frame[name].sum()).nlargest(3)
+            by_name[name].by_sample[number].domains = largest[largest >= _LEAST_PART].rename(titles).to_dict()
     return domains
+
+
+def _areas(sdata: SpatialData, sample: Sample) -> pd.DataFrame:
+    """Domains by types."""
+    if sample.domains is None:
+        return pd.DataFrame()
+    areas = get.domain_composition(sdata, domains_key=sample.domains.key, normalize=None)
+    return areas.set_axis(list(sample.domains.names.values())).groupby(level=0, sort=False).sum()

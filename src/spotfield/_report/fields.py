@@ -69,9 +69,10 @@ def compare_fields(sdata: SpatialData, survey: Survey) -> Fields:
     for one in _outliers(unexplained, max((_GENES_FOLD - 1) * usual, _GENES_LEAST - usual), sign=1):
         reasons[one].append("genes in other proportions than its cell types have elsewhere")
     if types.score is not None:
-        scores = np.bincount(field, values_at(types.score.data, positions)) / np.bincount(field)
-        for one in _outliers(scores, _SCORE_DROP, sign=-1):
-            reasons[one].append(f"low scores ({scores[one]:.2f} against {np.median(scores):.2f})")
+        scores = pd.Series(values_at(types.score.data, positions))
+        seen, usual = (one.groupby(field).mean().to_numpy() for one in (scores, scores.groupby(kind).transform("mean")))
+        for one in _outliers(seen - usual, _SCORE_DROP, sign=-1):
+            reasons[one].append(f"low scores ({seen[one]:.2f}, where its cell types usually have {usual[one]:.2f})")
     is_own = (by_kind >= _CONFINED * by_kind.sum(axis=0)) & (frequencies(by_kind) >= _OWN_SHARE) & (labels > 0)
     for one, label in np.argwhere(is_own):
         reasons[one].append(f"a cell type that is hardly found elsewhere ({types.names.get(labels[label])})")

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +18,12 @@ from spotfield._elements.views.classes import Square, blank
 from spotfield._elements.views.images import Backdrop, as_bytes
 from spotfield._elements.views.outlines import outlines_in
 from spotfield._elements.views.view import View
+from spotfield._report.cells import cell_layer
+from spotfield._report.packing import TICKS_PER_MICRON, packed_numbers, packed_rows
 from spotfield._report.survey import Survey
 
 # For all samples together.
 _MOST_IMAGE_PIXELS, _MOST_DENSITY_PIXELS, _MOST_OUTLINES = 24_000_000, 4_000_000, 200_000
-_TICKS_PER_MICRON = 4  # of molecules and outlines
 _OUTLINE_SPACING = 2.5  # µm between the vertices that are kept
 _JPEG_QUALITY, _LONGEST_JPEG = 65, 2048
 _OVERVIEW_SIDE = 1600
@@ -47,34 +47,13 @@ def sample_layers(
         "name": sample.name,
         "box": sample.view.box,
         "step": survey.step,
-        "ticks": _TICKS_PER_MICRON,
+        "ticks": TICKS_PER_MICRON,
         "planes": planes,
         "image": _picture(sdata, survey, sample.image_key, sample.channel, _MOST_IMAGE_PIXELS // n_samples),
         "density": _picture(sdata, survey, density_key, None, _MOST_DENSITY_PIXELS // n_samples),
-        "outlines": _outlines(sdata, survey, _MOST_OUTLINES // n_samples),
+        **_cells(sdata, survey, types, n_samples),
         "genes": _genes(survey),
     }
-
-
-def _packed(data: bytes) -> str:
-    packer = zlib.compressobj(strategy=zlib.Z_RLE)
-    return base64.b64encode(packer.compress(data) + packer.flush()).decode()
-
-
-def _packed_rows(pixels: np.ndarray) -> str:
-    """Each row as its difference from the one above, which is mostly 0.
-
-    Not as a PNG, since browsers that guard privacy change the pixels that a script reads from one.
-    """
-    steps = np.diff(pixels, axis=0, prepend=np.zeros_like(pixels[:1]))
-    return _packed(steps.astype(steps.dtype.newbyteorder("<")).tobytes())
-
-
-def _packed_numbers(numbers: np.ndarray) -> str:
-    """Signed 32-bit numbers with the sign in the lowest bit: all first bytes, then all second ones, and so on."""
-    numbers = numbers.astype(np.int64)
-    folded = ((numbers << 1) ^ (numbers >> 63)).astype("<u4")
-    return _packed(folded.view(np.uint8).reshape(-1, 4).T.tobytes())
 
 
 def _class_layer(class_map: ClassMap, squares: list[Square], step: int, names: list[str]) -> dict[str, Any]:
@@ -86,8 +65,8 @@ def _class_layer(class_map: ClassMap, squares: list[Square], step: int, names: l
             used = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
             classes = numbers.take(square.classes[used])
             patch = {"top": square.window.top // step + rows[0], "left": square.window.left // step + columns[0]}
-            patch |= {"height": classes.shape[0], "width": classes.shape[1], "classes": _packed_rows(classes)}
-            patches.append(patch | {"score": None if square.score is None else _packed_rows(square.score[used])})
+            patch |= {"height": classes.shape[0], "width": classes.shape[1], "classes": packed_rows(classes)}
+            patches.append(patch | {"score": None if square.score is None else packed_rows(square.score[used])})
     grid = class_map.grid
     return {"origin": grid.origin[:2], "size": grid.pixel_size * step, "bytes": numbers.itemsize, "patches": patches}
 
@@ -118,22 +97,23 @@ def _data_url(image: Image.Image, file_format: str, **options: int) -> str:
 
 
 def _ticks(coords: np.ndarray, view: View) -> np.ndarray:
-    return np.rint((coords - view.box[:2]) * _TICKS_PER_MICRON).astype(np.int64)
+    return np.rint((coords - view.box[:2]) * TICKS_PER_MICRON).astype(np.int64)
 
 
-def _outlines(sdata: SpatialData, survey: Survey, most: int) -> dict[str, Any] | None:
-    sample = survey.sample
-    if sample.cells_key is None:
-        return None
-    vertices, rings, n_in_view = outlines_in(sdata, sample.cells_key, sample.types.frame, sample.view, most)
-    if not len(vertices):
-        return None
+def _cells(sdata: SpatialData, survey: Survey, types: list[str], n_samples: int) -> dict[str, Any]:
+    sample, most = survey.sample, _MOST_OUTLINES // n_samples
+    found = sample.cells_key and outlines_in(sdata, sample.cells_key, sample.types.frame, sample.view, most)
+    if not found or not len(found.vertices):
+        return {"outlines": None, "cells": None}
+    vertices, rings, shapes, n_in_view = found
+    shapes, cell_of_ring = np.unique(shapes, return_inverse=True)
     walked = np.cumsum(np.hypot(*np.diff(vertices, axis=0, prepend=vertices[:1]).T)) // _OUTLINE_SPACING
     is_first = np.diff(rings, prepend=-1) > 0
     kept = (is_first | (np.diff(walked, prepend=-1) > 0)) & ~np.roll(is_first, -1)
     steps = np.diff(_ticks(vertices[kept], sample.view), axis=0, prepend=0)
-    packed = {"sizes": _packed_numbers(np.bincount(rings[kept])), "steps": _packed_numbers(steps.ravel())}
-    return packed | {"shown": min(most / n_in_view, 1)}
+    arrays = {"sizes": np.bincount(rings[kept]), "steps": steps.ravel(), "cells": np.diff(cell_of_ring, prepend=0)}
+    outlines = {name: packed_numbers(one) for name, one in arrays.items()} | {"shown": min(most / n_in_view, 1)}
+    return {"outlines": outlines, "cells": cell_layer(sdata, sample, shapes, types, n_samples)}
 
 
 def _genes(survey: Survey) -> list[dict[str, Any]]:
@@ -143,7 +123,7 @@ def _genes(survey: Survey) -> list[dict[str, Any]]:
     order = np.lexsort((y, genes))
     each = np.split(order, np.cumsum(np.bincount(genes, minlength=len(survey.marker_chances))))[:-1]
     return [
-        {"x": _packed_numbers(x[rows]), "y": _packed_numbers(np.diff(y[rows], prepend=0)), "shown": chance}
+        {"x": packed_numbers(x[rows]), "y": packed_numbers(np.diff(y[rows], prepend=0)), "shown": chance}
         for rows, chance in zip(each, survey.marker_chances.tolist(), strict=True)
     ]
 

@@ -17,6 +17,7 @@ from spotfield._report import by_sample, classes, doubts, heatmaps, layers, word
 from spotfield._report.fields import compare_fields
 from spotfield._report.samples import Sample
 from spotfield._report.survey import SCORE_STEPS, Survey, survey
+from spotfield._settings import logger
 
 _NEIGHBOR_RADIUS, _NEIGHBOR_LOG2 = 50, 3
 _STEPS = {
@@ -56,6 +57,7 @@ def report_page(
         "written": datetime.now().astimezone(),
         "version": version("spotfield"),
         "command": command,
+        "store": sdata.path and sdata.path.name,
         "checks": checks,
         "summary": doubts.merged(checks, len(samples)),
         "facts": [_facts(sdata, one) for one in surveys],
@@ -67,6 +69,11 @@ def report_page(
         "options": _options(samples[0]),
         **by_sample.compared(sdata, samples, shown),
     }
+    counted = [words.counted(len(parts["found"]), "cell type"), words.counted(len(parts["domains"]), "domain")]
+    n_cells = sum(one["n_cells"] for one in parts["facts"])
+    logger.info(f"Found {', '.join(counted + [words.counted(n_cells, 'cell')] * bool(n_cells))}")
+    doubted = dict.fromkeys(check.topic.lower() for check in checks if check.outcome == "doubt")
+    logger.info(f"Doubtful: {', '.join(doubted)}. The report says why" if doubted else "Nothing seems doubtful")
     return _render("report.html", parts)
 
 
@@ -83,6 +90,7 @@ def _explored(sdata: SpatialData, samples: list[Sample]) -> dict[str, Any]:
         "types": [{"title": one.title, "color": one.color, "shares": one.shares, "hint": one.hint} for one in types],
         "domains": [{"title": one.title, "color": one.color, "shares": one.shares} for one in domains],
         "genes": genes,
+        "panel": list(map(str, profiles.columns)),
         "scoreSteps": SCORE_STEPS,
         "samples": [layers.sample_layers(sdata, one, *names, len(samples)) for one in surveys],
     }

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import dask.dataframe as dd
@@ -10,10 +12,14 @@ from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel, ShapesModel, TableModel
 
+from spotfield._core.model.known_types import membership, usual_types
+from spotfield._core.runtime.arrays import frequencies
+from spotfield._core.runtime.checks import listed
 from spotfield._core.simulate.artefacts import Artefacts
 from spotfield._core.simulate.layout import PACKINGS
 from spotfield._core.simulate.tissue import draw_tissue, draw_types
 
+_OFF_LEVEL = 0.004  # of a marker, in the other types
 _ROWS_PER_PARTITION = 2_000_000
 _MOST_MOLECULES = 100_000_000
 _LARGEST_VOLUME = 2e9
@@ -24,6 +30,7 @@ def simulate(
     size: float | tuple[float, float] = 500.0,
     n_genes: int = 100,
     n_types: int = 12,
+    cell_types: Sequence[str] | None = None,
     density: float = 1.0,
     packing: Literal["loose", "dense"] = "loose",
     ndim: Literal[2, 3] = 2,
@@ -53,6 +60,9 @@ def simulate(
         Number of genes.
     n_types
         Number of cell types. With more than two, the last one is rare and related to no other.
+    cell_types
+        In place of `n_types` and `n_genes`: usual cell types, such as ``["T cell", "fibroblast"]``. The genes are then
+        their real markers, at made-up levels.
     density
         Molecules per µm² of slide.
     packing
@@ -121,7 +131,13 @@ def simulate(
             raise ValueError(f"Cannot simulate this tissue: {rule}.")
 
     types_rng, tissue_rng = np.random.default_rng(rng).spawn(2)
+    genes, type_names, markers = _names("gene", n_genes), _names("type", n_types), None
+    if cell_types is not None:
+        type_names, (genes, markers) = list(cell_types), _markers_of(cell_types)
+        n_types, n_genes = markers.shape
     types = draw_types(n_genes=n_genes, n_types=n_types, n_layers=n_layers, rare_share=rare_share, rng=types_rng)
+    if markers is not None:
+        types = replace(types, frequencies=frequencies(np.sqrt(types.frequencies) * np.where(markers, 1, _OFF_LEVEL)))
     tissue = draw_tissue(
         types,
         size=(width, height),
@@ -133,7 +149,6 @@ def simulate(
         artefacts=Artefacts(gradient, field_effects, overlap, rings, dominant),
         rng=tissue_rng,
     )
-    genes, type_names = _names("gene", n_genes), _names("type", n_types)
     axes = list("xyz"[: tissue.coordinates.shape[1]])
     molecules = pd.DataFrame(tissue.coordinates, columns=axes).assign(
         gene=pd.Categorical.from_codes(tissue.gene, genes),
@@ -170,6 +185,15 @@ def simulate(
         },
         attrs={"spotfield": {"microns": {"transcripts": axes}}},
     )
+
+
+def _markers_of(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The genes, and types by genes whether it is a marker."""
+    known = {one.name: one.markers for one in usual_types()}
+    if not len(names) or not set(names) <= known.keys():
+        raise ValueError(f"`cell_types` must be among {listed(list(known)[::-1], len(known))}.")
+    genes = sorted({gene for name in names for gene in known[name]})
+    return genes, membership([known[name] for name in names], genes)
 
 
 def _names(stem: str, n: int) -> list[str]:

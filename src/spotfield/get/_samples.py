@@ -120,7 +120,7 @@ def _painted(outlines: gpd.GeoSeries, like: ClassMap) -> ClassMap:
 
 def combinations(sample: str, maps: Sequence[ClassMap], columns: Sequence[str]) -> pd.DataFrame:
     """The labels of every combination of some maps' classes, in C order. Background comes first and is missing."""
-    names, columns = [class_names(one) for one in maps], ["sample", *columns][-len(maps) :]
+    names, columns = [class_names(one) for one in maps], ["sample"] * (len(maps) > len(columns)) + [*columns]
     sizes = [len(some) + 1 for some in names]
     codes = np.indices(sizes).reshape(len(sizes), math.prod(sizes)) - 1
     labels = dict(zip(columns, map(pd.Categorical.from_codes, codes, names, strict=True), strict=True))

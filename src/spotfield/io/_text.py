@@ -16,7 +16,7 @@ from bs4 import UnicodeDammit
 from spotfield.io._files import read_as
 from spotfield.io._values import is_number
 
-_SEPARATORS = ["\t", ";", ",", "|", " "]
+_SEPARATORS = ["\t", ";", "|", ",", " "]
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 #: Of a file without a byte-order mark. The second is what Excel on Windows writes as plain "CSV".
 _ENCODINGS = ["utf-8", "windows-1252"]

@@ -6,6 +6,7 @@ from ._composition import type_neighborhoods as type_neighborhoods
 from ._contamination import contamination as contamination
 from ._diagnostics import diagnostics as diagnostics
 from ._diagnostics import diagnostics_pdf as diagnostics_pdf
+from ._distance import by_distance as by_distance
 from ._embedding import embedding as embedding
 from ._explore import explore as explore
 from ._field import density as density

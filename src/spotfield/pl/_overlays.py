@@ -60,7 +60,7 @@ def draw_outlines(ax: Axes, sdata: SpatialData, key: str | None, frame: Frame, v
         shades = as_rgba(["none", (ink, width)])[edges.view(np.uint8)]
         ax.imshow(shades, extent=(view.left, view.right, view.bottom, view.top), zorder=2)
         return
-    vertices, rings, n_in_view = outlines_in(sdata, key, frame, view, _MOST_OUTLINES)
+    vertices, rings, _, n_in_view = outlines_in(sdata, key, frame, view, _MOST_OUTLINES)
     if n_in_view > _MOST_OUTLINES:
         logger.warning(f"Drawing the middle {_MOST_OUTLINES:,} of {n_in_view:,} outlines. Choose a part with `zoom`.")
     # One broken line draws many times as fast as a path for each cell.

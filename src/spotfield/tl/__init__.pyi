@@ -2,6 +2,7 @@ from ._annotate import annotate as annotate
 from ._cluster import cluster as cluster
 from ._curate import curate_clusters as curate_clusters
 from ._decontaminate import decontaminate as decontaminate
+from ._distance import distance_to as distance_to
 from ._domains import curate_domains as curate_domains
 from ._domains import domains as domains
 from ._filter import filter_map as filter_map

@@ -183,7 +183,7 @@ def label_cells(
 def refresh_columns(sdata: SpatialData, key: str) -> None:
     """Cells that have their types or domains from this map take them anew."""
     for table_key, table in sdata.tables.items():
-        records = column_records(table)
+        records = {name: one for name, one in column_records(table).items() if one.step != "tl.distance_to"}
         columns = [name for name in table.obs if name in records and not name.endswith((SCORE, STATE))]
         columns = [
             name for name in columns if key in records[name].inputs and staleness(sdata, records[name], read=False)

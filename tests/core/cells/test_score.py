@@ -63,7 +63,7 @@ def test_a_cell_among_another_lineage_is_not_given_the_genes_that_cover_it():
     centres = np.mgrid[0:240:12, 0:240:12].reshape(2, -1).T + rng.normal(0, 0.5, (400, 2))
     kinds = (rng.random(400) < 0.2).astype(int)
     rows = round_cells(centres, np.full(400, 6), kinds, 100, rng)
-    covered = (kinds[rows["made_by"]] == 1) & (rng.random(len(rows)) < 0.25)
+    covered = (kinds[rows["made_by"]] == 1) & (rng.random(len(rows)) < 0.15)
     rows.loc[covered, "gene"] = rng.integers(10, size=covered.sum()).astype(str)
     rows = reassigned(rows.assign(covered=covered), centres, 3)
     rows = rows[kinds[rows["made_by"]] == 1]

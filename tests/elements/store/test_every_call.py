@@ -52,6 +52,8 @@ def options_of(name, sdata, folder):
         "tl.curate_clusters": {"merge": ["0", "1"]},
         "tl.curate_domains": {"rename": {"1": "Top"}},
         "tl.filter_map": {"min_area": 10},
+        "tl.distance_to": {"types": "0", "min_area": 20},
+        "pp.split_samples": {"column": "gene"},
         "tl.sparcle": {"table_key": None},
         "tl.ssam": {"cells_key": None},
     }.get(name, {})
@@ -77,7 +79,7 @@ def test_a_call_works_or_names_the_step_to_run(store, name, tmp_path):
     sdata, parameters = copy_of(store), inspect.signature(CALLS[name]).parameters
     options = {key: value for key, value in {**KEYS, "path": tmp_path / "file"}.items() if key in parameters}
     options |= {key: value for key, value in options_of(name, sdata, tmp_path).items() if key in parameters}
-    never_run = {"reference_correlations": "tl.annotate"}
+    never_run = {"reference_correlations": "tl.annotate", "by_distance": "tl.distance_to"}
     if "a_decontaminated_table" not in sdata:
         never_run |= {"contamination": "tl.decontaminate", "type_tree": "tl.map_cell_types"}
     if name in NEEDS_3D or (step := never_run.get(name.split(".")[1])):

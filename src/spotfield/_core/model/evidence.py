@@ -91,6 +91,8 @@ class Typing(NamedTuple):
     states: np.ndarray  #: the likeliest within its type
     types: np.ndarray
     probability: np.ndarray  #: of its type
+    runner_up: np.ndarray  #: the next likeliest type
+    its_probability: np.ndarray
 
 
 def neighbors_of(places: np.ndarray, some: np.ndarray | None = None) -> np.ndarray:
@@ -127,14 +129,18 @@ def type_cells(
         of_types = of_states @ membership
         chosen = of_types.argmax(axis=1)
         states = np.where(types + 1 == chosen[:, None], of_states, -1).argmax(axis=1)
-        return np.column_stack([states, chosen - 1, of_types.max(axis=1)])
+        others = np.where(np.arange(of_types.shape[1]) == chosen[:, None], 0, of_types)
+        return np.column_stack(
+            [states, chosen - 1, others.argmax(axis=1) - 1, of_types.max(axis=1), others.max(axis=1)]
+        )
 
     if neighbors is not None:
         first = by_blocks(lambda rows: evidence(rows).argmax(axis=1), len(depth), len(types))
         overall = frequencies(kin @ (np.bincount(first[depth > 0], minlength=len(kin)) + 1))
     decided = by_blocks(decide, len(depth), 4 * len(types))
-    decided[depth == 0] = -1, -1, np.nan
-    return Typing(decided[:, 0].astype(int), decided[:, 1].astype(int), decided[:, 2].astype(np.float32))
+    decided[depth == 0] = -1, -1, -1, np.nan, np.nan
+    (states, best, second), probabilities = decided.T[:3].astype(int), decided.T[3:].astype(np.float32)
+    return Typing(states, best, probabilities[0], second, probabilities[1])
 
 
 class Labelled:

@@ -11,7 +11,7 @@ from spotfield._core.vectors.groups import label_sums, number_by_size
 #: weighed as in `build_tree`.
 _DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.28, 0.05
 #: And they differ by this chi² a molecule, which the nucleus and the cytoplasm of one cell do not.
-_WITHIN_A_CELL = 0.08
+_WITHIN_A_CELL = 0.1
 #: Lineages are this far apart in chi² a molecule or, in a tissue of near relatives, this share of its usual distance.
 _LINEAGES_APART, _USUAL_SHARE = 3.0, 0.75
 _DOUBT_OF_KIN = 1.25  # a type that shows no family's markers is this much further from those that do

@@ -1,5 +1,6 @@
 """Class maps: labels whose values are cell types or domains, with a table that names them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -209,7 +210,7 @@ def _foreign_grid(element: Any, pixel_size: float | None) -> Grid:
 
 def _table_of(sdata: SpatialData, key: str, column: str) -> AnnData | None:
     own = f"{key}_table" if (result := lookup(sdata, key)) is None else result.table_key
-    for name in sorted(sdata.tables, key=lambda name: name != own):
+    for name in filter(sdata.tables.__contains__, itertools.chain([own], sdata.tables)):
         table = sdata.tables[name]
         regions = np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", []))
         if (key in regions or name == f"{key}_table") and {"label", column} <= set(table.obs):

@@ -57,7 +57,7 @@ class Units:
 
 
 def _used_before(sdata: SpatialData, keys: list[str]) -> list[float] | None:
-    uses = [one for one in results(sdata) if set(keys) <= set(one.points) and "microns_per_unit" in one.params]
+    uses = [one for one in results(sdata, keys[0]) if set(keys) <= set(one.points) and "microns_per_unit" in one.params]
     # A density comes first, as it also says where the points then lay.
     uses.sort(key=lambda one: not one.geometry)
     if uses and uses[0].geometry:

@@ -1,5 +1,6 @@
 """The table of cells that a user means."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from anndata import AnnData
@@ -7,10 +8,11 @@ from spatialdata import SpatialData
 
 from spotfield._elements.store.freshness import check_fresh
 from spotfield._elements.store.keys import resolve
-from spotfield._elements.store.lookup import column_records, lookup
+from spotfield._elements.store.lookup import column_records, lookup, results
 
 #: The best first.
 CELL_TABLES = ("decontaminated_table", "sparcle_table", "counts_table", "found_cells_table")
+CELL_STEPS = ("tl.decontaminate", "tl.sparcle", "pp.count_transcripts", "tl.find_cells")
 
 
 def cell_table_key(sdata: SpatialData, table_key: str | None) -> str:
@@ -18,6 +20,17 @@ def cell_table_key(sdata: SpatialData, table_key: str | None) -> str:
     usual = [name for name in CELL_TABLES if name in sdata.tables][:1]
     (key,) = resolve(table_key, list(sdata.tables), usual or list(sdata.tables), "table_key")
     return key
+
+
+def cell_table_keys(sdata: SpatialData, table_key: str | Sequence[str] | None) -> list[str]:
+    """The tables of these names or with this ending, or else the best of each sample."""
+    if table_key is not None:
+        ending = [name for name in sdata.tables if isinstance(table_key, str) and name.endswith(f"_{table_key}")]
+        is_ending = ending and table_key not in list(sdata.tables)
+        return ending if is_ending else resolve(table_key, list(sdata.tables), [], "table_key")
+    ours = [one for step in CELL_STEPS[::-1] for one in results(sdata) if one.step == step and one.table is not None]
+    ours.sort(key=lambda one: one.table_key.endswith(CELL_TABLES))
+    return list({tuple(one.points): one.table_key for one in ours}.values()) or [cell_table_key(sdata, None)]
 
 
 def cell_table(sdata: SpatialData, table_key: str | None) -> AnnData:

@@ -9,11 +9,11 @@ import shapely
 from natsort import natsorted
 from spatialdata import SpatialData
 
+from spotfield._elements.store.cell_tables import CELL_STEPS
 from spotfield._elements.store.lookup import results
 from spotfield._elements.store.record import Record
 
 STEP = "tl.find_samples"
-_CELL_STEPS = ("pp.count_transcripts", "tl.sparcle", "tl.find_cells", "tl.decontaminate")
 
 
 def sample_outlines(sdata: SpatialData, points: Sequence[str]) -> gpd.GeoSeries | None:
@@ -26,7 +26,7 @@ def sample_outlines(sdata: SpatialData, points: Sequence[str]) -> gpd.GeoSeries 
 
 def add_sample_column(sdata: SpatialData, record: Record) -> None:
     """If this is a result with a table of cells, and its slide has samples, give each cell its own."""
-    if record.step not in _CELL_STEPS or record.table is None or "spatial" not in record.table.obsm:
+    if record.step not in CELL_STEPS or record.table is None or "spatial" not in record.table.obsm:
         return
     if (outlines := sample_outlines(sdata, record.points)) is not None:
         cells, samples = outlines.sindex.query(shapely.points(record.table.obsm["spatial"][:, :2]), "intersects")

@@ -1,5 +1,7 @@
 """The outlines of the cells in a view."""
 
+from typing import NamedTuple
+
 import numpy as np
 import shapely
 from spatialdata import SpatialData
@@ -10,13 +12,17 @@ from spotfield._elements.views.images import Backdrop
 from spotfield._elements.views.view import View
 
 
-def outlines_in(
-    sdata: SpatialData, key: str, frame: Frame, view: View, most: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """The vertices in µm of the shapes in view, the number of each one's closed ring, and how many shapes are in view.
+class Outlines(NamedTuple):
+    """Closed rings."""
 
-    Of more than `most` shapes, those nearest the middle of them all are given.
-    """
+    vertices: np.ndarray  #: in µm
+    rings: np.ndarray  #: by vertex
+    shapes: np.ndarray  #: by ring: its row of the shapes
+    n_in_view: int
+
+
+def outlines_in(sdata: SpatialData, key: str, frame: Frame, view: View, most: int) -> Outlines:
+    """The shapes in view. Of more than `most`, those nearest the middle of them all."""
     shapes = sdata.shapes[resolve(key, list(sdata.shapes), [], "cells_key")[0]]
     to_microns, geometry = frame.to_microns(shapes, key), shapes.geometry.to_numpy()
     boxes = shapely.bounds(geometry)
@@ -30,8 +36,9 @@ def outlines_in(
     chosen = geometry[rows]
     is_circle = shapely.get_type_id(chosen) == shapely.GeometryType.POINT
     chosen[is_circle] = shapely.buffer(chosen[is_circle], radii[rows][is_circle], quad_segs=4)
-    vertices, rings = shapely.get_coordinates(shapely.get_exterior_ring(shapely.get_parts(chosen)), return_index=True)
-    return apply(to_microns, vertices), rings, n_in_view
+    parts, owners = shapely.get_parts(chosen, return_index=True)
+    vertices, rings = shapely.get_coordinates(shapely.get_exterior_ring(parts), return_index=True)
+    return Outlines(apply(to_microns, vertices), rings, rows[owners], n_in_view)
 
 
 def edges_in(sdata: SpatialData, key: str, frame: Frame, view: View, pixel_size: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-// Unpacks what layers.py packed. Lengths are µm, and a box is [min x, min y, max x, max y].
+// Unpacks what packing.py packed. Lengths are µm, and a box is [min x, min y, max x, max y].
 
 async function inflate(text) {
   const letters = atob(text), bytes = new Uint8Array(letters.length);
@@ -36,11 +36,18 @@ function unpackPicture(pieces) {
   })));
 }
 
-// The vertices as x, y, x, y, ..., and how many each outline has.
-async function unpackOutlines({outlines, box, ticks}) {
-  const steps = await unpackNumbers(outlines.steps);
+// As x, y, x, y, ...
+async function unpackPlaces(text, box, ticks) {
+  const steps = await unpackNumbers(text);
   for (let i = 2; i < steps.length; i++) steps[i] += steps[i - 2];
-  return {sizes: await unpackNumbers(outlines.sizes), vertices: Float64Array.from(steps, (tick, i) => box[i % 2] + tick / ticks)};
+  return Float64Array.from(steps, (tick, i) => box[i % 2] + tick / ticks);
+}
+
+// The vertices, and by ring how many it has and which cell it belongs to.
+async function unpackOutlines({outlines, box, ticks}) {
+  const cells = await unpackNumbers(outlines.cells);
+  for (let i = 1; i < cells.length; i++) cells[i] += cells[i - 1];
+  return {cells, sizes: await unpackNumbers(outlines.sizes), vertices: await unpackPlaces(outlines.steps, box, ticks)};
 }
 
 async function unpackGene({genes, box, ticks}, number) {

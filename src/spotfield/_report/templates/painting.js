@@ -17,9 +17,11 @@ function paint(canvas, box, scale, density, scene) {
   context.globalCompositeOperation = "source-over";
   context.globalAlpha = scene.opacity;
   for (const patch of scene.classes?.patches ?? []) paintPatch(pen, scene, patch);
+  if (scene.fills) paintCells(pen, scene.rings, scene.fills, scale);
   context.globalAlpha = 1;
-  if (scene.outlines && scale >= OUTLINES_FROM) paintOutlines(pen, scene.outlines, scale);
-  for (const gene of scene.genes) paintGene(pen, gene, scale);
+  if (scene.outlines && scale >= OUTLINES_FROM) paintOutlines(pen, scene.rings, scale, () => true);
+  if (scene.cell >= 0) paintOutlines(pen, scene.rings, 20, cell => cell === scene.cell, "#ffe600");
+  for (const gene of [...scene.genes, ...scene.fates]) paintGene(pen, gene, scale);
 }
 
 // On whole pixels, so that no seam shows between two pieces.
@@ -62,19 +64,32 @@ function paintPatch(pen, {classes: {origin, size}, field, colors, rare}, patch) 
   }
 }
 
-function paintOutlines({context, box, density, x, y}, {sizes, vertices}, scale) {
-  Object.assign(context, {strokeStyle: "#fff", lineWidth: density * Math.min(0.25 + scale / 5, 1.4), lineJoin: "round"});
+// Calls `draw` with the cell of each ring near the view, where its vertices begin, and a function that traces it.
+function eachRing({context, box, x, y}, {sizes, vertices, cells}, draw) {
   const near = (value, axis) => value > box[axis] - 200 && value < box[axis + 2] + 200;
-  let first = 0;
-  for (const size of sizes) {
-    if (near(vertices[first], 0) && near(vertices[first + 1], 1)) {
+  for (let ring = 0, first = 0; ring < sizes.length; first += 2 * sizes[ring++]) {
+    if (near(vertices[first], 0) && near(vertices[first + 1], 1)) draw(cells[ring], first, () => {
       context.beginPath();
-      for (let i = first; i < first + 2 * size; i += 2) context.lineTo(x(vertices[i]), y(vertices[i + 1]));
+      for (let i = first; i < first + 2 * sizes[ring]; i += 2) context.lineTo(x(vertices[i]), y(vertices[i + 1]));
       context.closePath();
-      context.stroke();
-    }
-    first += 2 * size;
+      return context;
+    });
   }
+}
+
+function paintOutlines(pen, rings, scale, isShown, strokeStyle = "#fff") {
+  Object.assign(pen.context, {strokeStyle, lineWidth: pen.density * Math.min(0.25 + scale / 5, scale < 20 ? 1.4 : 2.5), lineJoin: "round"});
+  eachRing(pen, rings, (cell, _, traced) => isShown(cell) && traced().stroke());
+}
+
+// From afar a cell is a dot, which is far quicker to draw.
+function paintCells(pen, rings, fills, scale) {
+  const dot = Math.max(11 * pen.perMicron, pen.density);
+  eachRing(pen, rings, (cell, first, traced) => {
+    pen.context.fillStyle = fills[cell];
+    if (scale > OUTLINES_FROM / 2) traced().fill();
+    else pen.context.fillRect(pen.x(rings.vertices[first]) - dot / 2, pen.y(rings.vertices[first + 1]) - dot / 2, dot, dot);
+  });
 }
 
 function paintGene({context, box, density, x, y}, gene, scale) {
