@@ -22,7 +22,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "force"
 # The pancreas cannot be downloaded.
-nb_execution_excludepatterns = [] if "SPOTFIELD_DATA" in os.environ else ["*clean-counts*"]
+nb_execution_excludepatterns = [] if "SPOTFIELD_DATA" in os.environ else ["*clean-counts*", "*near-a-tumour*"]
 nb_execution_in_temp = True
 nb_execution_raise_on_error = True
 nb_execution_timeout = 600

@@ -453,7 +453,7 @@ def test_on_a_crop_a_cells_molecules_light_up_and_any_gene_colours_the_cells(vis
     page.fill("#find", "nonsense")
     assert "no such gene" in page.inner_text("#nothing")
     table = cleaned["a_clean_table"]
-    gene = next(name for name in table.var_names if name.startswith("CD3") and name not in page.text_content(".side"))
+    gene = next(name for name in table.var_names if name not in page.text_content("#genes"))
     page.fill("#find", gene.lower())
     page.click("#nothing button")
     inner = table[(np.abs(table.obsm["spatial"] - 120) < 50).all(axis=1)]

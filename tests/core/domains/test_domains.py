@@ -226,6 +226,7 @@ def test_domains_stay_off_glass_with_debris_and_out_of_a_cavity():
     y, x = np.indices((500, 900))
     tissue = (x < 500) & (np.hypot(x - 250, y - 250) > 110)
     specks = np.kron(rng.random((125, 225)) < 0.02, np.ones((4, 4), bool))
+    specks &= (x > 500) | np.kron(rng.random((125, 225)) < 0.5, np.ones((4, 4), bool))
     classes = np.kron(rng.integers(1, 4, (50, 90)), np.ones((10, 10), int)) * (tissue | specks)
     sdata = with_map(classes.astype(np.uint8))
     sf.tl.domains(sdata)

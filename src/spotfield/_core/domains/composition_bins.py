@@ -11,14 +11,12 @@ from itertools import product
 import numpy as np
 from scipy import ndimage, sparse
 
-from spotfield._core.geometry.blobs import fill_holes
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.memory import blank
 
 _WINDOWS_AT_ONCE = 4096
 # Stray molecules on glass label a few percent of it, and a lone cell in loose tissue well over this.
-_DEBRIS, _ENCLOSED_DEBRIS = 0.1, 0.045
-_SMALLEST_CAVITY = 1.45  # gaps in radius. Sparse tissue has holes by chance up to this size
+_DEBRIS, _ENCLOSED_DEBRIS = 0.1, 0.03
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,7 @@ class Bins:
         usual = np.quantile(around, 0.5, weights=labelled, method="inverted_cdf")
         tissue = self._only(around >= _DEBRIS * usual).closed(gap).rows >= 0
         is_enclosed = ndimage.binary_fill_holes(tissue, axes=(1, 2)).flat[self.keys]
-        is_kept = around >= np.where(is_enclosed, _ENCLOSED_DEBRIS, _DEBRIS) * usual
-        tissue = (self._only(is_kept).closed(gap).rows >= 0).astype(np.uint8)
-        fill_holes(tissue, int(np.pi * (_SMALLEST_CAVITY * gap) ** 2 / np.prod(self.size[1:])))
-        return self._only(is_kept | (is_enclosed & (tissue.flat[self.keys] > 0)))
+        return self._only(around >= np.where(is_enclosed, _ENCLOSED_DEBRIS, _DEBRIS) * usual)
 
     def _only(self, kept: np.ndarray) -> Bins:
         return replace(self, keys=self.keys[kept], counts=self.counts[kept])
