@@ -117,7 +117,8 @@ def ssam(
     if isinstance(samples, str):
         given = dict(locals())
         with transaction(sdata):
-            return ssam(**given | {"samples": split_by_column(sdata, points_key, samples), "points_key": None})
+            given.update(samples=split_by_column(sdata, points_key, samples), points_key=None)
+            return ssam(**given)
     check_choice("flavor", flavor, ("refined", "paper"))
     check_positive(bandwidth=bandwidth, pixel_size=pixel_size, resolution=resolution)
     check_positive(radius=radius, step=step, n_domains=n_domains)

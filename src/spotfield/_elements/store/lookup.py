@@ -51,8 +51,8 @@ def _unpacked(sdata: SpatialData, about: str) -> list[Record]:
     tabled = sorted(_in_tables(sdata, about), key=lambda one: one.table_key == f"{one.key}_table")
     found = {(one.step, one.key): one for one in tabled}
     copies = [density for one in tabled for density in one.densities]
-    noted = notes(sdata, "records").items()
-    noted = [one for key, one in noted if not about or about in (key, *one["elements"], *one["points"])]
+    in_attrs = notes(sdata, "records").items()
+    noted = [one for key, one in in_attrs if not about or about in (key, *one["elements"], *one["points"])]
     for record in [*copies, *map(Record.from_dict, noted)]:
         rival = found.get((record.step, record.key))
         # Attrs, tables and images can each be written on their own, so the attrs may be the older.
