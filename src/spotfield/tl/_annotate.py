@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 from spatialdata import SpatialData
 
-from spotfield._core.model.known_types import KnownType, from_lists, usual_types
+from spotfield._core.model.known_types import KnownType, broad_names, from_lists, usual_types
 from spotfield._core.model.reference import least_fit, marker_fit
 from spotfield._core.runtime.checks import check_correlation, listed
 from spotfield._core.vectors.normalization import Normalization
@@ -53,6 +53,7 @@ def annotate(
         if it and some type share some of their markers or, for scaled signatures, correlate at 0.3.
     merge
         Whether clusters that get the same name become one type. If not, they are named ``"type (cluster)"``.
+        Those with a suggested name as broad as "epithelial cell" always stay apart.
 
     Returns
     -------
@@ -87,9 +88,10 @@ def annotate(
         names, stored = _by_reference(clusters, groups, reference, min_correlation)
     if unnamed := [name for name in groups.categories if name not in names.index]:
         logger.info(f"tl.annotate: nothing fits {listed(unnamed, 30)}, which keep their names")
-    if not merge:
-        repeated = names.duplicated(keep=False)
-        names[repeated] = [f"{name} ({cluster})" for cluster, name in names[repeated].items()]
+    # A tumour and a duct may both be epithelial cells, and are no one type for that.
+    is_vague = names.isin(broad_names() if signatures is None and markers is None else ())
+    repeated = names.duplicated(keep=False) & (is_vague | (not merge))
+    names[repeated] = [f"{name} ({cluster})" for cluster, name in names[repeated].items()]
     renamed = np.array([*(names.get(name, name) for name in groups.categories), None], object)[groups.codes]
 
     with curating(clusters):

@@ -27,6 +27,8 @@ _REFERENCE_MOLECULES = 300.0  # added to a type's cells, so that a type with few
 #: What a molecule's evidence for an unknown type counts for. Those were fitted to this slide and the reference's were
 #: not, so they would otherwise take its doubtful cells.
 _UNKNOWN_ODDS = 0.93
+#: Past this many types, those that no sampled cell has are taken as absent, or chance would give each a few pixels.
+_ATLAS_TYPES = 100
 _PURE = 0.5  # the share of its own type in the mixture that is nearest to a type's cells
 _NEARLY = 0.6  # a `marker_fit` that is this share of another is no worse than it
 #: In chi² a molecule, from the nearest mixture of the reference: a nearer state is never unknown for its misfit.
@@ -158,6 +160,8 @@ def _model(fit: Fit, found: TissueModel, match: _Match, labels: np.ndarray, posi
     seen[:n_known, positions] = _adapted(counts[rows][:, positions], labels[rows], match.given) * in_shared
     ratios = fit.by_sample(seen / overall)
     ratios[:, n_known:] *= _UNKNOWN_ODDS
+    if n_known > _ATLAS_TYPES:
+        ratios[:, sizes == 0] *= 0.01
     profiles, has_cells = seen.astype(np.float32), sizes * depths(counts).mean() > _REFERENCE_MOLECULES
     profiles[has_cells] = clean_profiles(counts, without_gaps(labels), fit.units.touching)[has_cells[sizes > 0]]
     usual_depths = np.bincount(labels, depths(counts), len(sizes)) / sizes.clip(1)

@@ -1,6 +1,7 @@
 """The usual cell types of `known_types.csv`, or a user's own marker lists, and the names that they suggest."""
 
 import csv
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -15,6 +16,7 @@ from spotfield._core.runtime.arrays import frequencies
 _SHOWN_FOLD, _SHOWN_LEVEL, _SHOWN_MOLECULES = 6.0, 0.5, 0.15
 _LEAST_SCORE = 0.4  # the share of a known type's markers that must be shown
 _CLEAR_LEAD = 2.0  # times the evidence for an unrelated runner-up
+_MANY_KINDS = 7
 _ORGAN = "organ"  # the parent of the table's rows that list the signs of an organ
 
 
@@ -48,6 +50,11 @@ def usual_types() -> list[KnownType]:
         genes = [gene.removesuffix("!") for gene in genes]
         types.append(KnownType(name, genes, telling, against.split(), parent, organ, markers[0] == "+"))
     return types
+
+
+def broad_names() -> list[str]:
+    """Those of the usual types that have many kinds, such as "immune cell"."""
+    return [name for name, n_kinds in Counter(one.parent for one in usual_types()).items() if n_kinds >= _MANY_KINDS]
 
 
 def families_of(names: Sequence[str]) -> np.ndarray:
