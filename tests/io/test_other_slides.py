@@ -3,10 +3,12 @@
 import json
 
 import anndata
+import geopandas as gpd
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
 import spatialdata as sd
 import zarr
 from helpers import as_sdata, to_global, values_under
@@ -150,3 +152,36 @@ def test_the_nuclei_of_another_sample_are_refused():
     sdata["other"] = other["nucleus_boundaries"].copy()
     with refused(sdata, "another sample"):
         sf.pp.count_transcripts(sdata, cells_key="other")
+
+
+def test_nuclei_in_the_images_pixels_turn_bins_into_cells(tmp_path):
+    to_image = write_space_ranger(tmp_path, {2: in_bins(ROWS, 2)})
+    middles = to_image(ROWS.groupby("cell")[["x", "y"]].mean().to_numpy())
+    gpd.GeoSeries(shapely.points(middles)).buffer(6 / 0.27).to_file(tmp_path / "nucleus_segmentations.geojson")
+    sdata = sf.io.read_transcripts(tmp_path)
+    sf.io.read_cells(sdata, tmp_path / "nucleus_segmentations.geojson")
+    sf.tl.sparcle(sdata)
+    found, truth = sdata["sparcle_table"].to_df(), pd.crosstab(ROWS["cell"], ROWS["gene"])
+    assert np.abs(found[truth.columns].to_numpy(int) - truth.to_numpy()).sum() < 0.1 * len(ROWS)
+
+
+def test_slabs_spots_and_shuffled_vertices(tmp_path):
+    def square(left, side=8, **members):
+        return {**shapely.geometry.mapping(shapely.box(left, 0, left + side, side)), **members}
+
+    def read(name, content):
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        sdata = as_sdata(ROWS[["x", "y", "gene"]])
+        sf.io.read_cells(sdata, tmp_path / name)
+        return sdata["cells"].area.to_dict()
+
+    slabs = {"[0, 1]": [square(0, cell=1), square(20, cell=2)], "[1, 2]": [square(4, cell=1)]}
+    collections = {slab: {"type": "GeometryCollection", "geometries": some} for slab, some in slabs.items()}
+    assert read("baysor.json", collections) == {1: 96, 2: 64}
+    kinds = {"cell": square(0), "detection": square(2, 1)}
+    features = [{"geometry": one, "properties": {"objectType": kind}} for kind, one in kinds.items()]
+    assert list(read("qupath.geojson", features).values()) == [64]
+    angles = np.random.default_rng(0).uniform(0, 2 * np.pi, 40)
+    vertices = pd.DataFrame({"cell_id": np.arange(40) // 20, "vertex_x": np.cos(angles), "vertex_y": np.sin(angles)})
+    with pytest.raises(ValueError, match="not in order"):
+        read("vertices.csv", vertices.to_csv(index=False))
