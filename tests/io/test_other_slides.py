@@ -147,6 +147,15 @@ def test_ids_stay_text_and_a_list_scales_no_coordinate(tmp_path):
     assert rows.iloc[1].tolist() == [640.747, 601.125, "a", "1,4", "1.10"]
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_head_of_a_long_file_is_cut_between_characters(ending, encoding, tmp_path, monkeypatch):
+    (tmp_path / "spots.csv").write_bytes(ending.join(["x,y,gene", *["1.5,2.25,Fé"] * 100]).encode(encoding))
+    for size in range(300, 340, 4):
+        monkeypatch.setattr("spotfield.io._text._BLOCK_BYTES", size)
+        assert set(sf.io.read_transcripts(tmp_path / "spots.csv")["transcripts"].compute()["gene"]) == {"Fé"}
+
+
 def test_the_nuclei_of_another_sample_are_refused():
     sdata, other = (sf.datasets.simulate(size=400, rng=seed) for seed in (0, 1))
     sdata["other"] = other["nucleus_boundaries"].copy()

@@ -129,9 +129,10 @@ def _head(path: Path) -> tuple[list[str], str]:
     """The first lines, and the encoding."""
     with read_as(path, "a file of text"), open_bytes(path) as stream:
         head = stream.read(_BLOCK_BYTES)
-    decoded = UnicodeDammit(
-        head[: head.rfind(b"\n") // 2 * 2] if len(head) == _BLOCK_BYTES else head, user_encodings=_ENCODINGS
-    )
+    if len(head) == _BLOCK_BYTES:
+        # At the end of a line, and so within no character of one, two or more bytes.
+        head = head[: (max(map(head.rfind, b"\r\n")) + 1) // 2 * 2] or head
+    decoded = UnicodeDammit(head, user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
     if (head and decoded.contains_replacement_characters) or "\0" in text[:_FIRST_CHARACTERS]:
         raise ValueError(f"{path} is damaged or is not a table of text. Save it as parquet, or as CSV in UTF-8.")
