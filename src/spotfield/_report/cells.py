@@ -14,7 +14,7 @@ from spotfield._elements.maps.tissue_models import model_of_map
 from spotfield._elements.points.slide import Slide
 from spotfield._elements.segmentation.typed_columns import SCORE, raw_counts
 from spotfield._elements.store.freshness import staleness
-from spotfield._elements.store.lookup import column_records
+from spotfield._elements.store.lookup import column_records, regions_of
 from spotfield._elements.store.record import Record
 from spotfield._elements.views.molecules import draw_molecules
 from spotfield._elements.views.view import View
@@ -39,7 +39,7 @@ def cell_layer(
     """For each of these rows of the sample's outlines, in order. None if no table of ours counts them."""
     made = (sample.result(step) for step in ("tl.sparcle", "pp.count_transcripts"))
     record = next(
-        (one for one in made if one and one.table is not None and _region(one.table) == sample.cells_key), None
+        (one for one in made if one and one.table is not None and regions_of(one.table)[0] == sample.cells_key), None
     )
     if record is None or (total := raw_counts(record.table)) is None:
         return None
@@ -74,10 +74,6 @@ def cell_layer(
         "isClean": clean is not None,
         "fates": None if is_whole else _fates(sdata, sample, record, table.obs_names[rows], places, counts),
     }
-
-
-def _region(table: AnnData) -> str:
-    return np.atleast_1d(table.uns["spatialdata_attrs"]["region"]).tolist()[0]
 
 
 def _taken(counts: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:

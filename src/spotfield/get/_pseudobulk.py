@@ -18,6 +18,7 @@ from spotfield._elements.maps.class_pixels import class_names, read_classes
 from spotfield._elements.maps.fields import fields_of
 from spotfield._elements.points.batches import Batch
 from spotfield._elements.points.slide import Slide
+from spotfield._elements.store.cell_tables import whole_counts
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.lookup import only_reading
 from spotfield._settings import logger
@@ -78,9 +79,7 @@ def pseudobulk(
 
 
 def _sum_cells(table: AnnData, key: str, labels: pd.DataFrame) -> Sums:
-    counts = sparse.csr_array(table.X)
-    if counts.data.min(initial=0) < 0 or not np.array_equal(counts.data, np.rint(counts.data)):
-        raise ValueError(f"X of {key!r} is not whole counts. Put the counts back, and normalise a copy of the table.")
+    counts = whole_counts(table, key)
     groups = labels.dropna().groupby(list(labels.columns), observed=True)
     rows, obs = groups.ngroup(), groups.size().rename("psbulk_cells").reset_index()
     members = sparse.csr_array((np.ones(len(rows), np.int64), (rows, rows.index)), (len(obs), table.n_obs))

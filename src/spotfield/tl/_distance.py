@@ -20,7 +20,7 @@ from spotfield._elements.store.cell_tables import cell_table_keys
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.frame import apply
 from spotfield._elements.store.freshness import check_fresh
-from spotfield._elements.store.lookup import column_records, lookup, note_columns
+from spotfield._elements.store.lookup import column_records, lookup, note_columns, regions_of
 from spotfield._elements.store.sample_outlines import sample_outlines
 from spotfield._settings import logger
 
@@ -126,14 +126,15 @@ def _places(sdata: SpatialData, table_key: str, class_map: ClassMap) -> np.ndarr
     table = sdata.tables[table_key]
     if "spotfield" in table.uns and "spatial" in table.obsm:
         return np.asarray(table.obsm["spatial"], float)
-    link = table.uns.get("spatialdata_attrs", {})
-    region, *others = np.atleast_1d(link.get("region", "")).tolist()
+    region, *others = regions_of(table) or [""]
     if others or region not in sdata.shapes:
         raise ValueError(
             f"{table_key!r} does not annotate one shapes element. Count its cells with `pp.count_transcripts`."
         )
     shapes = sdata.shapes[region]
-    middles = shapely.centroid(shapes.geometry.loc[table.obs[link["instance_key"]]].to_numpy())
+    middles = shapely.centroid(
+        shapes.geometry.loc[table.obs[table.uns["spatialdata_attrs"]["instance_key"]]].to_numpy()
+    )
     return apply(class_map.frame.to_microns(shapes, region), shapely.get_coordinates(middles))
 
 

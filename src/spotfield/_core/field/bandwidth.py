@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from spotfield._core.molecules.lattice import pitch_of
 from spotfield._core.molecules.tiles import Tiles
 
 _PITCH_SHARE = 0.36  # of the distance between bins. A narrower kernel leaves holes, and a wider one blurs small cells
@@ -15,9 +14,9 @@ def choose_bandwidth(tiles: Tiles) -> float:
         # A ball holds only its share of the molecules in a column through the section.
         thickness = tiles.high[2] - tiles.low[2]
         bandwidth *= max(thickness / (2 * np.sqrt(np.pi) * bandwidth), 1) ** 0.25
-    return round(max(float(np.clip(bandwidth, 1.2, 8.0)), _PITCH_SHARE * pitch_of(tiles.sample["coords"])), 1)
+    return round(max(float(np.clip(bandwidth, 1.2, 8.0)), _PITCH_SHARE * tiles.pitch), 1)
 
 
 def choose_pixel_size(tiles: Tiles) -> float:
     """1 µm, or half a bin, since finer pixels would show nothing more."""
-    return float(max(round(pitch_of(tiles.sample["coords"]) / 2), 1))
+    return float(max(round(tiles.pitch / 2), 1))

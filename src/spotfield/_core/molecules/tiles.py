@@ -12,6 +12,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from spotfield._core.geometry.grid import Grid, Window
+from spotfield._core.molecules.lattice import pitch_of
 from spotfield._core.molecules.shards import (
     BIN_MICRONS,
     BINS_PER_SIDE,
@@ -158,6 +159,11 @@ class Tiles:
             running = np.cumsum(np.minimum(counts, cap))
             cap = _CAP * counts[np.searchsorted(running, running[-1] / 2)]
         return float(cap)
+
+    @cached_property
+    def pitch(self) -> float:
+        """The distance in µm between the bins of a binned slide, and else 0."""
+        return pitch_of(self.sample["coords"])
 
     def crowding(self) -> float:
         """Molecules per µm² around the average molecule, which empty space does not dilute."""

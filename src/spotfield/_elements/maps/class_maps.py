@@ -20,7 +20,7 @@ from spotfield._elements.maps.names import keeping_readers
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.frame import Frame, matrices, shared_system
 from spotfield._elements.store.freshness import check_fresh, check_readable
-from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.lookup import lookup, regions_of, results
 from spotfield._elements.store.rasters import PYRAMID, as_image, as_labels, as_pyramid, computed, finest, needs_pyramid
 from spotfield._elements.store.record import Record
 from spotfield._elements.store.results import annotating, store
@@ -212,8 +212,7 @@ def _table_of(sdata: SpatialData, key: str, column: str) -> AnnData | None:
     own = f"{key}_table" if (result := lookup(sdata, key)) is None else result.table_key
     for name in filter(sdata.tables.__contains__, itertools.chain([own], sdata.tables)):
         table = sdata.tables[name]
-        regions = np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", []))
-        if (key in regions or name == f"{key}_table") and {"label", column} <= set(table.obs):
+        if (key in regions_of(table) or name == f"{key}_table") and {"label", column} <= set(table.obs):
             return table
     return None
 

@@ -16,7 +16,7 @@ from spotfield._elements.maps.class_maps import ClassMap, read_class_map
 from spotfield._elements.maps.class_pixels import derived_record
 from spotfield._elements.maps.colors import distinct_colors
 from spotfield._elements.maps.names import lineage_names
-from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.lookup import lookup, results_of_points
 from spotfield._elements.store.record import Record
 
 #: The type of a cell with no evidence. Missing labels would stop squidpy.
@@ -102,12 +102,8 @@ def model_of_map(sdata: SpatialData, class_map: ClassMap) -> NamedModel | None:
 
 def map_under(sdata: SpatialData, points: Sequence[str]) -> str | None:
     """The map of types that was made from these points. Of several, that with the shortest name."""
-    maps = [
-        one
-        for one in results(sdata, next(iter(points), ""))
-        if one.step == "tl.map_cell_types" and one.table is not None
-    ]
-    keys = [one.key for one in maps if one.key in sdata.labels and set(one.points) == set(points)]
+    maps = results_of_points(sdata, points, "tl.map_cell_types")
+    keys = [one.key for one in maps if one.table is not None and one.key in sdata.labels]
     return min(keys, key=lambda key: (not key.endswith("cell_types"), len(key)), default=None)
 
 

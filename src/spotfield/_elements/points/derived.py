@@ -9,15 +9,16 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from natsort import natsorted
-from scipy import sparse
 from spatialdata import SpatialData
 from spatialdata.models import PointsModel
 
 from spotfield._core.molecules.vendors import as_text
 from spotfield._core.runtime.checks import listed
+from spotfield._elements.store.cell_tables import whole_counts
 from spotfield._elements.store.changes import transaction
 from spotfield._elements.store.frame import Frame
 from spotfield._elements.store.keys import resolve_points
+from spotfield._elements.store.lookup import regions_of
 from spotfield._elements.store.notes import notes, write_note
 from spotfield._settings import logger
 
@@ -48,9 +49,7 @@ def add_points_of_bins(sdata: SpatialData) -> None:
         return
     name = min(sizes, key=sizes.__getitem__)
     table = sdata.tables[name]
-    counts, pixels = sparse.csr_array(table.X), np.asarray(table.obsm["spatial"], float)
-    if counts.data.min(initial=0) < 0 or (counts.data[:100_000] % 1).any():
-        raise ValueError(f"X of {name!r} is not whole counts. Put the counts back, and normalise a copy of the table.")
+    counts, pixels = whole_counts(table, name), np.asarray(table.obsm["spatial"], float)
     steps = np.column_stack([table.obs[["array_col", "array_row"]], np.ones(table.n_obs)])
     microns = sizes[name] / np.sqrt(abs(np.linalg.det(np.linalg.lstsq(steps, pixels)[0][:2])))
     places, genes = pixels * microns, pd.Categorical(table.var_names)
@@ -62,7 +61,7 @@ def add_points_of_bins(sdata: SpatialData) -> None:
         return pd.DataFrame(columns, entries)
 
     points = dd.from_map(rows, range(0, counts.nnz, _PARTITION_ROWS), meta=rows(counts.nnz))
-    shapes = sdata[np.atleast_1d(table.uns["spatialdata_attrs"]["region"])[0]]
+    shapes = sdata[regions_of(table)[0]]
     points.attrs[PointsModel.ATTRS_KEY] = {PointsModel.FEATURE_KEY: "gene"}
     points.attrs[PointsModel.TRANSFORM_KEY] = Frame.of(shapes, np.diag([microns, microns, 1, 1])).transformations(2)
     sdata["transcripts"] = points

@@ -99,11 +99,13 @@ def match_reference(signatures: References, groupby: str | None, genes: Sequence
     typed, is_drawn = np.flatnonzero(codes >= 0), np.zeros(len(codes), bool)
     is_drawn[typed[balanced_sample(codes[typed], _MAX_CELL_VALUES // len(positions), np.random.default_rng(0))]] = True
     profiles, drawn, scaled = np.zeros((n_types, len(positions))), [], False
-    for rows, part in _in_pieces(values, np.flatnonzero(matches >= 0)):
-        _check_finite(part, [genes[at] for at in matches[matches >= 0]])
+    used = np.flatnonzero(matches >= 0)
+    used_genes, shared_numbers = [genes[at] for at in matches[used]], np.searchsorted(positions, matches[used])
+    for rows, part in _in_pieces(values, used):
+        _check_finite(part, used_genes)
         scaled |= bool(part.data.min(initial=0) < 0)
         part.data = np.expm1(part.data * np.log(base)) if base and not scaled else part.data
-        part = _join_repeated_genes(part, np.searchsorted(positions, matches[matches >= 0]), scaled)
+        part = _join_repeated_genes(part, shared_numbers, scaled)
         profiles += label_sums(part, codes[rows], n_types)
         drawn.append(part[is_drawn[rows]])
     profiles /= np.bincount(codes[typed], minlength=n_types).clip(1)[:, None]

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from anndata import AnnData
+from scipy import sparse
 from spatialdata import SpatialData
 
 from spotfield._elements.store.freshness import check_fresh
@@ -28,9 +30,17 @@ def cell_table_keys(sdata: SpatialData, table_key: str | Sequence[str] | None) -
         ending = [name for name in sdata.tables if isinstance(table_key, str) and name.endswith(f"_{table_key}")]
         is_ending = ending and table_key not in list(sdata.tables)
         return ending if is_ending else resolve(table_key, list(sdata.tables), [], "table_key")
-    ours = [one for step in CELL_STEPS[::-1] for one in results(sdata) if one.step == step and one.table is not None]
-    ours.sort(key=lambda one: one.table_key.endswith(CELL_TABLES))
+    ours = [one for one in results(sdata) if one.step in CELL_STEPS and one.table is not None]
+    ours.sort(key=lambda one: (one.table_key.endswith(CELL_TABLES), -CELL_STEPS.index(one.step)))  # the best last
     return list({tuple(one.points): one.table_key for one in ours}.values()) or [cell_table_key(sdata, None)]
+
+
+def whole_counts(table: AnnData, key: str) -> sparse.csr_array:
+    """X of the table `key`, unless it has been normalised."""
+    counts = sparse.csr_array(table.X)
+    if counts.data.min(initial=0) < 0 or not np.array_equal(counts.data, np.rint(counts.data)):
+        raise ValueError(f"X of {key!r} is not whole counts. Put the counts back, and normalise a copy of the table.")
+    return counts
 
 
 def cell_table(sdata: SpatialData, table_key: str | None) -> AnnData:

@@ -1,7 +1,7 @@
 """The one look-up: which results an object holds, and who made an element."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -61,6 +61,17 @@ def _unpacked(sdata: SpatialData, about: str) -> list[Record]:
     return list(found.values())
 
 
+def results_of_points(sdata: SpatialData, points: Sequence[str], step: str) -> list[Record]:
+    """Those that a step made from just these points."""
+    found = results(sdata, next(iter(points), ""))
+    return [one for one in found if one.step == step and set(one.points) == set(points)]
+
+
+def regions_of(table: AnnData) -> list[str]:
+    """The elements that a table annotates."""
+    return np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", [])).tolist()
+
+
 def lookup(sdata: SpatialData, name: str) -> Record | None:
     """The result that made the element of this name, or else the one that has it as its key."""
     found = results(sdata, name)
@@ -106,8 +117,7 @@ def _in_tables(sdata: SpatialData, about: str) -> Iterator[Record]:
         if name != record.table_key:
             # `concatenate` renames a table with its elements. Any other copy is the user's own.
             suffix = name.removeprefix(record.table_key)
-            regions = np.atleast_1d(table.uns.get("spatialdata_attrs", {}).get("region", ""))
-            if suffix == name or not all(region.endswith(suffix) for region in regions):
+            if suffix == name or not all(region.endswith(suffix) for region in regions_of(table) or [""]):
                 continue
             record = record.suffixed(suffix)
         record.table = table

@@ -10,7 +10,7 @@ from natsort import natsorted
 from spatialdata import SpatialData
 
 from spotfield._elements.store.cell_tables import CELL_STEPS
-from spotfield._elements.store.lookup import results
+from spotfield._elements.store.lookup import results_of_points
 from spotfield._elements.store.record import Record
 
 STEP = "tl.find_samples"
@@ -18,9 +18,7 @@ STEP = "tl.find_samples"
 
 def sample_outlines(sdata: SpatialData, points: Sequence[str]) -> gpd.GeoSeries | None:
     """Those of these points, in µm and by name."""
-    found = (
-        one for one in results(sdata, next(iter(points), "")) if one.step == STEP and set(one.points) == set(points)
-    )
+    found = results_of_points(sdata, points, STEP)
     return next((sdata.shapes[one.key].geometry for one in found if one.key in sdata.shapes), None)
 
 
