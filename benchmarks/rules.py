@@ -18,7 +18,7 @@ from reassignment_slides import from_nuclei
 from spatialdata import SpatialData
 
 import spotfield as sf
-from spotfield._core.cells.cleaning import leaks
+from spotfield._core.cells.cleaning import leaks, model
 from spotfield._core.model import discovery, evidence, guided, tissue
 from spotfield._core.type_map import likelihood
 
@@ -100,7 +100,8 @@ RULES = {
     "unknown types are doubted": ([(guided, "_UNKNOWN_ODDS", 1.0)], [(guided_by_other_half, "starmap")]),
     "profiles adapt to the slide": ([(guided, "_EVEN_GAIN", 1e6)], [(guided_by_other_half, "starmap")]),
     "kin keep shared genes": ([(tissue.Typed, "clean_ratios", only_cleaned)], [(reassignment, "embryo3")]),
-    "remnants are removed": ([(leaks, "_without_remnants", lambda profiles, *_: profiles)], [(cleaning, "embryo1")]),
+    "remnants are removed": ([(leaks._Fit, "_remove_remnants", lambda *_: None)], [(cleaning, "embryo1")]),
+    "sources are the actual neighbours": ([(model, "_PRIOR_COUNT", 1e12)], [(cleaning, "embryo1")]),
     "foreign genes have a ceiling": ([(leaks, "_SURE_RATE", np.inf)], [(cleaning, "embryo1")]),
 }
 

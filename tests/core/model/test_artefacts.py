@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from spatialdata import SpatialData
 
 import spotfield as sf
+from spotfield._core.model.artefacts import are_false_calls
 
 ROWS, MEANS = round_cells()
 
@@ -82,6 +83,14 @@ def test_a_square_of_false_calls_is_background():
     sdata = analysed(pd.concat([ROWS, noise.assign(gene=rng.choice(MEANS.columns, len(noise)))]))
     assert_types_found(sdata, ROWS)
     assert (names_under(sdata, noise) == "").mean() > 0.9
+
+
+def test_false_calls_are_known_again_where_they_are_mixed_with_cells():
+    rng = np.random.default_rng(0)
+    cells, noise = rng.dirichlet(np.full(100, 0.2), 9), rng.dirichlet(np.full(100, 8))
+    pooled = 1e5 * np.vstack([cells, 0.55 * cells[0] + 0.45 * noise, noise])
+    assert np.flatnonzero(are_false_calls(pooled)).tolist() == [9, 10]
+    assert not are_false_calls(pooled[:-1]).any()
 
 
 def test_row_order_changes_no_pixel():

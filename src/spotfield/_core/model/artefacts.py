@@ -69,4 +69,10 @@ def are_distorted(units: Units, labels: np.ndarray) -> np.ndarray:
 def are_false_calls(pooled: np.ndarray) -> np.ndarray:
     """By state: whether most of it falls on all genes alike, as in a field that is full of noise."""
     flat_shares = anchored_shares(frequencies(pooled), np.full(pooled.shape, 1 / pooled.shape[1]))
-    return flat_shares > max(_MOSTLY_FLAT, _FLAT_FOLD * np.median(flat_shares))
+    is_noise = flat_shares > max(_MOSTLY_FLAT, _FLAT_FOLD * np.median(flat_shares))
+    if not is_noise.any():
+        return is_noise
+    # False calls favour some genes. Once their profile is known, it shows in fields where they are mixed with cells.
+    noise = np.broadcast_to(frequencies(pooled[is_noise].sum(axis=0) + 1e-9), pooled.shape)
+    noise_shares = anchored_shares(frequencies(pooled), noise)
+    return is_noise | (noise_shares > max(_MOSTLY_FLAT / 2, 2 * np.median(noise_shares)))

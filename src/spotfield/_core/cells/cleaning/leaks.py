@@ -24,7 +24,7 @@ _FAR_A_NEAR = 1.5  # the most that the usual far rate may be; it is 0.2 to 0.9 i
 _PRIOR_MOLECULES = 10.0  # that a pair's rates, or a gene's own share, must outweigh
 _MOST_MOBILE = 1.5  # how many times more or less readily than others a gene may leak
 # Remnants are judged on most of a source's molecules, once the rates have nearly settled.
-_ANCHOR_SHARE, _LAST_ROUNDS = 0.7, 10
+_ANCHOR_SHARE, _LAST_ROUNDS = 0.85, 10
 #: A lineage that always has the same neighbours could as well own their genes, and EM drifts that way. So it keeps at
 #: most this share of a gene that admixture explains and that another lineage has this many times as often,
 _MOST_KEPT, _FOREIGN_FOLD = 0.3, 2.5
@@ -37,18 +37,20 @@ _RESPONSE = 1.4
 
 
 class Leaks(NamedTuple):
-    """The fitted model. The first four are lineages by genes."""
+    """The fitted model. The first five are lineages by genes."""
 
     raw: np.ndarray  #: frequencies before cleaning
     profiles: np.ndarray  #: their own frequencies
     leaking: np.ndarray  #: those of what they lose, since some genes lie nearer a cell's edge
     responses: np.ndarray  #: what they make themselves for each molecule of that gene that leaks in
+    #: How much more of a gene its own neighbours have than their lineages do, as a lineage meets some subtypes more.
+    local_excess: np.ndarray
     rates: np.ndarray  #: targets by sources by (near, far)
     by_height: np.ndarray
 
     def of(self, genes: np.ndarray) -> Leaks:
         """For a slide that has these genes."""
-        return self._replace(**{name: getattr(self, name).take(genes, axis=1) for name in self._fields[:4]})
+        return self._replace(**{name: getattr(self, name).take(genes, axis=1) for name in self._fields[:5]})
 
 
 @kernel(fastmath=True, forceinline=True)
@@ -82,7 +84,7 @@ def _add_to_tally(
     exposed: Exposed, leaks: Leaks, seen: np.ndarray, by_gene: np.ndarray, by_rate: np.ndarray, at_height: np.ndarray
 ) -> None:
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    _, profiles, leaking, responses, rates, by_height = leaks
+    _, profiles, leaking, responses, local_excess, rates, by_height = leaks
     near_odds, far_odds = np.zeros(SOURCES, np.float32), np.zeros(SOURCES, np.float32)
     near_rates, sums, at = np.zeros(SOURCES, np.float32), np.zeros((SOURCES, 2, 2), np.float32), 0
     for cell, target in enumerate(lineages):
@@ -92,7 +94,8 @@ def _add_to_tally(
             far_odds[slot] = rates[target, sources[cell, slot], 1] * far[cell, slot]
         for row in range(at, at + lengths[cell]):
             gene, height = genes[row], height_bin(heights[row])
-            own, factor, foreign, odds = profiles[target, gene], by_height[height], np.float32(0), np.float32(0)
+            own = profiles[target, gene] / local_excess[target, gene]
+            factor, foreign, odds = by_height[height], np.float32(0), np.float32(0)
             for slot in range(n_sources):
                 near_odds[slot] = near_rates[slot] * near[row, slot]
                 odds += near_odds[slot] + far_odds[slot]
@@ -141,7 +144,8 @@ def _far_from_source(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
 class _Fit:
     """The state of EM."""
 
-    def __init__(self, exposed: Exposed, raw: np.ndarray) -> None:
+    def __init__(self, exposed: Exposed, raw: np.ndarray, local_excess: np.ndarray) -> None:
+        self.local_excess = local_excess
         # As clean as they can be. From the raw ones, EM takes far longer to empty a leaked marker.
         self.raw, self.profiles = raw, without_admixture(raw, _shares_met(exposed, len(raw)))
         self.responses = np.zeros_like(raw)
@@ -153,7 +157,7 @@ class _Fit:
 
     def leaks(self) -> Leaks:
         leaking = frequencies(self.profiles * self.mobility)
-        parts = self.raw, self.profiles, leaking, self.responses, self.rates, self.by_height
+        parts = self.raw, self.profiles, leaking, self.responses, self.local_excess, self.rates, self.by_height
         return Leaks(*(one.astype(np.float32) for one in parts))
 
     def improve(self, exposed: Exposed, *, remnants: bool) -> None:
@@ -161,18 +165,31 @@ class _Fit:
         seen, (moved, with_neighbors), (attributed, predicted), at_height = _tally(exposed, leaks)
         shares = attributed.sum(axis=2) / (seen.sum(axis=1, keepdims=True) + 1e-9)
         # Where the sample has few molecules of a gene, its leak follows from the shares of the sources.
-        expected = np.minimum(shares @ leaks.leaking / self.raw, 1)
+        expected = np.minimum(shares @ leaks.leaking * self.local_excess / self.raw, 1)
         foreign = (moved + _PRIOR_MOLECULES * expected) / (seen + _PRIOR_MOLECULES)
         self.profiles = frequencies(self.raw * np.maximum(1 - foreign, _LEAST_OWN))
         if remnants:
-            self.profiles = _without_remnants(self.profiles, leaks.leaking, shares, _LEAST_OWN * self.raw)
+            self._remove_remnants(leaks.leaking, shares)
         if remnants and self.usual[0] > _SURE_RATE:
             self.profiles = frequencies(np.minimum(self.profiles, self.ceilings))
-        self.responses = _responses(with_neighbors, leaks.leaking, predicted.sum(axis=2))
-        mobility = _reshaped(self.mobility, moved.sum(axis=0), predicted.sum(axis=(0, 2)) @ leaks.leaking)
+        leaked = predicted.sum(axis=2) @ leaks.leaking * self.local_excess
+        self.responses = _responses(with_neighbors, leaked)
+        mobility = _reshaped(self.mobility, moved.sum(axis=0), leaked.sum(axis=0))
         self.mobility = mobility.clip(1 / _MOST_MOBILE, _MOST_MOBILE)
         self.by_height = _reshaped(self.by_height, *at_height)
         self._move_rates(attributed, predicted)
+
+    def _remove_remnants(self, leaking: np.ndarray, shares: np.ndarray) -> None:
+        """Take out what profiles still hold of their main sources in proportion, unless that dwarfs the leak.
+
+        A lineage that always lies among the same neighbours shows the likelihood only a part of their leak.
+        """
+        for source in np.argsort(-shares, axis=1, kind="stable")[:, :2].T:
+            arriving = leaking[source] * self.local_excess
+            remnants = anchored_shares(self.profiles, arriving, _ANCHOR_SHARE)
+            remnants *= remnants < 2 * shares[np.arange(len(shares)), source]
+            self.profiles = np.maximum(self.profiles - remnants[:, None] * arriving, _LEAST_OWN * self.raw)
+        self.profiles = frequencies(self.profiles)
 
     def _move_rates(self, attributed: np.ndarray, predicted: np.ndarray) -> None:
         self.usual = (attributed.sum(axis=(0, 1)) + 1e-3) / ((predicted / self.rates).sum(axis=(0, 1)) + 1e-3)
@@ -183,10 +200,10 @@ class _Fit:
         self.rates = self.rates * np.exp((self._strides * steps).clip(-_LONGEST_STEP, _LONGEST_STEP))
 
 
-def fit_leaks(exposed: Exposed, pooled: np.ndarray) -> Leaks:
+def fit_leaks(exposed: Exposed, pooled: np.ndarray, local_excess: np.ndarray) -> Leaks:
     """By EM on a sample of cells. `pooled` has all cells' counts by lineage, which pin down the rarer genes."""
     overall = frequencies(pooled.sum(axis=0) + 0.5)
-    fit = _Fit(exposed, ratios_of(pooled, overall) * overall)
+    fit = _Fit(exposed, ratios_of(pooled, overall) * overall, local_excess)
     for done in range(_ROUNDS):
         fit.improve(exposed, remnants=done >= _ROUNDS - _LAST_ROUNDS)
     # Cells also resemble their surroundings without any leak. Only a rise towards their edges proves one.
@@ -204,21 +221,7 @@ def _reshaped(factors: np.ndarray, attributed: np.ndarray, predicted: np.ndarray
     return factors * np.exp(_steps(factors, attributed, predicted * attributed.sum() / (predicted.sum() + 1e-9)))
 
 
-def _without_remnants(profiles: np.ndarray, leaking: np.ndarray, shares: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """Less what they still hold of their main sources in proportion, if that is less than has been taken out.
-
-    A lineage that always lies among the same neighbours shows the likelihood only a part of their leak.
-    """
-    rows = np.arange(len(profiles))
-    for source in np.argsort(-shares, axis=1, kind="stable")[:, :2].T:
-        remnants = anchored_shares(profiles, leaking[source], _ANCHOR_SHARE)
-        remnants *= remnants < shares[rows, source]
-        profiles = np.maximum(profiles - remnants[:, None] * leaking[source], floor)
-    return frequencies(profiles)
-
-
-def _responses(with_neighbors: np.ndarray, leaking: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """`Leaks.responses`, where they are no chance. `predicted` molecules are targets by sources."""
-    leaked = predicted @ leaking
+def _responses(with_neighbors: np.ndarray, leaked: np.ndarray) -> np.ndarray:
+    """`Leaks.responses`, where they are no chance."""
     is_response = with_neighbors > _RESPONSE * leaked + 4 * np.sqrt(leaked + 1)
     return is_response * (with_neighbors / (leaked + 1e-6) - 1)

@@ -102,7 +102,7 @@ def _spare_excess(
 def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
     """By molecule and source, the probability that it leaked in from there."""
     lengths, lineages, sources, far, genes, weights, heights, near = exposed
-    raw, profiles, leaking, responses, rates, by_height = leaks
+    raw, profiles, leaking, responses, local_excess, rates, by_height = leaks
     foreign, at = np.zeros(near.shape, np.float32), 0
     found = np.zeros(profiles.shape[1], np.float32)
     for cell, target in enumerate(lineages):
@@ -113,7 +113,7 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
                 exposure = rates[target, source, 0] * near[row, slot] + rates[target, source, 1] * far[cell, slot]
                 odds[row - first, slot] = exposure * by_height[height_bin(heights[row])]
                 arriving = leaking[source, genes[row]] * (1 + responses[target, genes[row]])
-                ratios[row - first, slot] = arriving / profiles[target, genes[row]]
+                ratios[row - first, slot] = arriving * local_excess[target, genes[row]] / profiles[target, genes[row]]
         usual = _expected_molecules(odds, weights[first:at])
         _adapt(odds, ratios, weights[first:at], heights[first:at])
 
@@ -123,7 +123,7 @@ def weigh(exposed: Exposed, leaks: Leaks) -> np.ndarray:
                 after += odds[row - first, slot] * ratios[row - first, slot]
             for slot, source in enumerate(sources[cell, :n_sources]):
                 if raw[target, gene] <= _MARKER_FOLD * raw[source, gene]:
-                    ratio = leaking[source, gene] / profiles[target, gene]
+                    ratio = leaking[source, gene] * local_excess[target, gene] / profiles[target, gene]
                     foreign[row, slot] = odds[row - first, slot] * ratio / after
 
         _spare_programmes(foreign[first:at], weights[first:at], usual)
