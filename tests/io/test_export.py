@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 import shapely
 import spatialdata as sd
-from spatialdata.models import Labels2DModel, ShapesModel, TableModel
-from spatialdata.transformations import Affine, Identity
+from spatialdata.models import Image2DModel, Labels2DModel, ShapesModel, TableModel
+from spatialdata.transformations import Affine, Identity, Scale
 
 import spotfield as sf
 
@@ -142,3 +142,14 @@ def test_empty_area_takes_no_memory(sdata, tmp_path):
     tracemalloc.stop()
     assert features(tmp_path / "d.geojson")[0][0].bounds == (1500, 0, 1600, 100)
     assert peak < 0.5 * pixels.size
+
+
+def test_geojson_is_in_the_images_pixels_where_the_system_is_a_region_in_microns(tmp_path):
+    image = Image2DModel.parse(np.zeros((1, 9, 9)), transformations={"Roi1": Scale([0.1, 0.1], ("x", "y"))})
+    cells = gpd.GeoDataFrame(geometry=[shapely.box(1, 2, 3, 4)])
+    shapes = {"cells": ShapesModel.parse(cells, transformations={"Roi1": Identity()})}
+    for system, bounds in (None, [10, 20, 30, 40]), ("Roi1", [1, 2, 3, 4]):
+        path = tmp_path / "cells.geojson"
+        slide = sd.SpatialData(images={"dapi": image}, shapes=shapes)
+        sf.io.export_geojson(slide, path, key="cells", coordinate_system=system)
+        np.testing.assert_allclose(shapely.from_geojson(path.read_text()).bounds, bounds)

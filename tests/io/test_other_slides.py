@@ -13,6 +13,7 @@ import spatialdata as sd
 import zarr
 from helpers import as_sdata, to_global, values_under
 from objects import refused
+from reports import Page
 from round_cells import names_under, round_cells
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
@@ -194,3 +195,12 @@ def test_slabs_spots_and_shuffled_vertices(tmp_path):
     vertices = pd.DataFrame({"cell_id": np.arange(40) // 20, "vertex_x": np.cos(angles), "vertex_y": np.sin(angles)})
     with pytest.raises(ValueError, match="not in order"):
         read("vertices.csv", vertices.to_csv(index=False))
+
+
+def test_the_command_finds_the_cores_and_takes_a_title(tmp_path):
+    microarray().query("core in ['A1', 'A2']")[["x", "y", "gene"]].to_parquet(tmp_path / "spots.parquet")
+    words = f"run {tmp_path}/spots.parquet --find-samples -o {tmp_path}/out -q --title <i>Array".split()
+    assert main(words) == 0
+    page = Page(tmp_path / "out" / "report.html")
+    assert page.texts["header"].startswith("<i>Array")
+    assert {"A1", "A2"} <= set(page.texts["samples"].split())

@@ -460,3 +460,25 @@ def test_on_a_crop_a_cells_molecules_light_up_and_any_gene_colours_the_cells(vis
     places = cleaned["a_sparcle_cells"].geometry[inner.obs_names].representative_point().get_coordinates().to_numpy()
     is_grey = (explorer.colors(places) == (0x33, 0x36, 0x3B)).all(axis=1)
     assert (is_grey == (inner[:, gene].X.toarray().ravel() == 0)).mean() > 0.95
+
+
+def test_on_a_phone_a_cut_table_has_a_shadow_and_the_answer_is_in_view(visit, path):
+    page = visit(path, viewport={"width": 740, "height": 360})
+    explorer = Explorer(page, awkward()["cell_types"])
+    page.mouse.click(*explorer.middle())
+    answer = page.locator("#spot").bounding_box()
+    assert answer["y"] + answer["height"] <= 361
+    page.set_viewport_size({"width": 240, "height": 700})
+    cut = [one for one in page.locator(".wide").all() if one.evaluate("e => e.scrollWidth > e.clientWidth + 70")]
+    edge = np.asarray(Image.open(io.BytesIO(cut[0].screenshot())).convert("L"))
+    assert np.median(edge[:, -2]) < np.median(edge) - 20
+
+
+def test_the_focus_ring_stays_while_zooming(explorer):
+    explorer.page.keyboard.press("Tab")
+    explorer.frame.locator("#viewer").focus()
+    for _ in range(2):
+        explorer.page.keyboard.press("+")
+        explorer.settle()
+    picture = Image.open(io.BytesIO(explorer.frame.locator("#frame").screenshot())).convert("RGB")
+    assert picture.getpixel((1, picture.height // 2)) == (0x6A, 0xA5, 0xFF)

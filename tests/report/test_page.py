@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from class_maps import with_map
-from helpers import as_sdata
+from helpers import as_sdata, values_under
 from objects import WINDOWS, analysed, molecules, points, reference, refused
 from reports import GENE, TYPES, awkward, report, turned_image
+from round_cells import round_cells
 from spatialdata import SpatialData, bounding_box_query
 
 import spotfield as sf
@@ -82,6 +83,19 @@ def test_dim_and_noisy_fields_of_view_stand_out_and_no_others(tmp_path):
     assert "2 of 12 fields of view stand out" in summary
     assert re.search(r"Field 2 0\.[34] times the molecules", listed)
     assert "Field 9 many molecules of rare genes" in listed
+
+
+def test_a_field_of_a_type_that_always_scores_low_is_no_alarm(tmp_path):
+    rows, means = round_cells(side=320, n_types=3)
+    rows["fov"] = (rows["y"] // 80 * 4 + rows["x"] // 80).astype(int)
+    # Two names for one profile halve its scores. Field 5 has nothing else.
+    rows = rows[(rows["fov"] != 5) | (rows["type"] == "T0")]
+    means.loc["twin"] = means.loc["T0"] * np.linspace(0.99, 1.01, means.shape[1])
+    sdata = analysed(rows[["x", "y", "gene", "fov"]], signatures=means, fit_reference=False)
+    scores = pd.Series(values_under(sdata["cell_types_score"], rows[["x", "y"]].to_numpy()))
+    by_field = scores.groupby(rows["fov"].to_numpy()).mean()
+    assert by_field[5] < by_field.median() - 0.15
+    assert "low scores" not in report(sdata, tmp_path).texts.get("fields", "")
 
 
 def test_samples_share_a_page_and_no_image_goes_under_the_wrong_one(tmp_path):

@@ -56,8 +56,9 @@ def export_geojson(
         ``sparcle_cells``, which give a detection for each cell, named by its id and classified by its type or cluster.
         Shapes that cross themselves are mended, and those with no area are left out.
     coordinate_system
-        The system to write in: by default ``"global"``, or else the element's first by name. QuPath expects the pixels
-        of its image, which is what ``"global"`` is after spatialdata-io's readers.
+        The system to write in: by default ``"global"``. QuPath expects the pixels of its image, which is what that is
+        after most of spatialdata-io's readers. With no such system, as for seqFISH, the default is the pixels of your
+        image in the element's first system by name, or that system itself if it has no image.
     plane
         Index of the z plane of a 3D map. By default the middle one.
 
@@ -72,10 +73,9 @@ def export_geojson(
     """
     resolve(key, [*sdata.labels, *sdata.shapes], [], "key")
     systems = matrices(sdata[key])
-    if coordinate_system is None:
-        coordinate_system = shared_system(systems)
-        if coordinate_system != "global" and len(systems) > 1:
-            logger.info(f"Writing {key!r} in the coordinate system {coordinate_system!r}")
+    if coordinate_system is None and (coordinate_system := shared_system(systems)) != "global":
+        logger.info(f"Writing {key!r} in the coordinate system {coordinate_system!r}, or in the pixels of its image")
+        systems = {name: _to_pixels(sdata, name) @ matrix for name, matrix in systems.items()}
     if coordinate_system not in systems:
         raise ValueError(
             f"{key!r} is not in the coordinate system {coordinate_system!r} but in {listed(list(systems))}."
@@ -84,6 +84,12 @@ def export_geojson(
     features = itertools.chain.from_iterable(_as_json(part, systems[coordinate_system]) for part in parts)
     with _replacing(path) as file:
         write_collection(file, "FeatureCollection", features)
+
+
+def _to_pixels(sdata: SpatialData, system: str) -> np.ndarray:
+    """From a coordinate system to the pixels of the user's first image in it, if there is one."""
+    placements = [matrices(image) for name, image in sdata.images.items() if lookup(sdata, name) is None]
+    return np.linalg.inv(next((one[system] for one in placements if system in one), np.eye(4)))
 
 
 def write_collection(file: Path, kind: str, members: Iterable[str]) -> None:
