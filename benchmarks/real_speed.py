@@ -1,6 +1,6 @@
-"""Time the public calls and the command on real slides, beside the first release, with two threads a side.
+"""Time the public calls and the command on real slides, beside the last release, with two threads a side.
 
-    python benchmarks/real_speed.py [calls] [command] [demo] [slide] [--released FOLDER]
+    python benchmarks/real_speed.py [calls] [command] [demo] [slide] [--released FOLDER] [--turns N]
 
 Run it in a clone, on an otherwise idle Linux machine. The release's source is unpacked into FOLDER, where its compiled
 kernels stay for the next run. Every side has a process of its own, in this environment.
@@ -18,16 +18,17 @@ import tarfile
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 
-RELEASE = "6022a90"
+RELEASE = "baea62a"
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("SPOTFIELD_DATA", ROOT.parent / "shared" / "data"))
 THREADS = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DASK_NUM_WORKERS"), "2")
 PANCREAS = DATA / "xenium_pancreas"
 SLIDES = "pancreas", "embryo3", "ca1"
-TURNS = 2
+turns = 2
 
 
 def read(name):
@@ -163,8 +164,8 @@ def show(title, figures):
 
 def best_of_turns(measure, sides):
     """Each side's least figures over some turns, as other work on a virtual machine's host only ever adds time."""
-    turns = [{side: pd.Series(measure(source)) for side, source in sides.items()} for _ in range(TURNS)]
-    return {side: pd.concat([turn[side] for turn in turns], axis=1).min(axis=1).to_dict() for side in sides}
+    found = [{side: pd.Series(measure(source)) for side, source in sides.items()} for _ in range(turns)]
+    return {side: pd.concat([turn[side] for turn in found], axis=1).min(axis=1).to_dict() for side in sides}
 
 
 def calls(sides):
@@ -184,6 +185,11 @@ def command(sides):
         for side, source in sides.items():
             run(source, "-m", "spotfield", "demo", "--quiet", "--out", f"{folder}/{side}")  # compiles
     show("spotfield run on the pancreas", best_of_turns(measure, sides))
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # as `taskset` does
+    with mock.patch.dict(THREADS, dict.fromkeys(THREADS, "1")):
+        print(f"The same on one core: {best_of_turns(measure, {'now': sides['now']})['now']['seconds']:.1f} s")
+    os.sched_setaffinity(0, cores)
 
 
 def demo(sides):
@@ -213,7 +219,9 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--released", type=Path, default=Path(tempfile.gettempdir(), f"spotfield-{RELEASE}"))
     parser.add_argument("--work", help=argparse.SUPPRESS)
+    parser.add_argument("--turns", type=int, default=turns)
     args = parser.parse_args()
+    turns = args.turns
     if args.work:
         work(args.work)
     else:

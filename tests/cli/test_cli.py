@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import anndata
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +15,7 @@ from spatialdata.models import Image2DModel
 
 import spotfield as sf
 from spotfield._cli import _arguments, main
+from spotfield._cli._beside import beside, can_fork
 
 GENES = ["<b>x</b>", "$a_b$", "NA", "_x"]
 TYPES = ["<script>a</script>", "=1+1"]
@@ -297,3 +299,18 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--signatures" in done.stdout
     assert "numpy" not in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("fork", [False, can_fork()])
+def test_a_job_beside_the_main_one_may_use_dask_and_its_error_arrives(tmp_path, fork):
+    pixels = da.ones(8, chunks=2)
+    assert pixels.sum().compute(scheduler="threads") == 8  # so that dask has a pool before the fork
+
+    def job():
+        (tmp_path / "sum").write_text(str(pixels.sum().compute(scheduler="threads")))
+        raise OSError("The disk is full")
+
+    with pytest.raises(OSError, match="disk is full"), beside(job, fork=fork):
+        pass
+    assert (tmp_path / "sum").read_text() == "8.0"

@@ -14,12 +14,12 @@ _SEARCH_EVERY = 200_000
 def command() -> int:
     """`main` in a process of its own."""
     gc.set_threshold(_SEARCH_EVERY)
-    status = main()
+    status = main(own_process=True)
     gc.freeze()  # or Python would search everything several times more as it exits
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, *, own_process: bool = False) -> int:
     """Run the command and return its exit status."""
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
@@ -28,14 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 warnings.simplefilter("ignore")  # They are other libraries' notes to programmers.
             from spotfield._cli._run import execute
 
-            print(execute(args))
+            print(execute(args, own_process=own_process))
     except KeyboardInterrupt:
         print("spotfield: interrupted", file=sys.stderr)
         return 130
     except Exception as error:
         if args.debug:
             raise
-        if isinstance(error, ValueError | OSError | RuntimeError):
+        if isinstance(error, ValueError | OSError | RuntimeError | MemoryError):
             message = in_option_names(str(error), args)
         else:
             message = f"{type(error).__name__}: {error}. Run again with --debug to see where it happened."

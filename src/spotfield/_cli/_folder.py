@@ -62,6 +62,7 @@ def save(sdata: SpatialData, folder: Path) -> None:
 @contextmanager
 def replacing_files(folder: Path) -> Iterator[Path]:
     """A folder to write in, whose files then take the place of the last run's."""
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".spotfield-", dir=folder) as name:
         yield (staged := Path(name))
         files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]

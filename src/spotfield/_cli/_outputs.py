@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from spatialdata import SpatialData
 
 import spotfield as sf
+from spotfield._cli._beside import beside
 from spotfield._cli._folder import REPORT
 from spotfield._cli._inputs import Sample
 
@@ -27,24 +27,28 @@ def expected(samples: Sequence[Sample], has_cells: bool) -> tuple[list[Path], li
     return [Path(REPORT), Path("markers.png"), *files], elements
 
 
+def as_it_is(sdata: SpatialData) -> SpatialData:
+    """A shallow copy. Saving exchanges an object's elements for stored ones, which would have to be read again."""
+    return sdata.subset([name for _, name, _ in sdata.gen_elements()], filter_tables=False)
+
+
 @contextmanager
-def exporting(sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folder: Path) -> Iterator[None]:
-    """Write them all. Those that warn of nothing are written during the block."""
+def exporting(
+    sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folder: Path, *, fork: bool
+) -> Iterator[None]:
+    """Write the pictures and the files of results during the block, which may save the object."""
+    results = as_it_is(sdata)
     for sample in samples:
         (folder / sample.name).mkdir(exist_ok=True)
-    with ThreadPoolExecutor(1) as beside:
-        jobs = [beside.submit(_export_data, sdata, one, has_cells, folder / one.name) for one in samples]
-        try:
-            _draw_markers(sdata, samples[0], folder)
-            for sample in samples:
-                _draw_maps(sdata, sample, folder / sample.name)
-                if has_cells:
-                    _export_for_ranger(sdata, sample, folder / sample.name)
-            yield
-            for job in jobs:
-                job.result()
-        finally:
-            beside.shutdown(cancel_futures=True)
+
+    def write_all() -> None:
+        _draw_markers(results, samples[0], folder)
+        for sample in samples:
+            _draw_maps(results, sample, folder / sample.name)
+            _export_data(results, sample, has_cells, folder / sample.name)
+
+    with beside(write_all, fork=fork):
+        yield
 
 
 def _draw_maps(sdata: SpatialData, sample: Sample, folder: Path) -> None:
@@ -82,7 +86,8 @@ def _export_data(sdata: SpatialData, sample: Sample, has_cells: bool, folder: Pa
         sf.io.export_cell_groups(sdata, groups, table_key=table_key)
 
 
-def _export_for_ranger(sdata: SpatialData, sample: Sample, folder: Path) -> None:
+def export_for_ranger(sdata: SpatialData, sample: Sample, folder: Path) -> None:
+    """If the molecules are Xenium's."""
     if {"transcript_id", "qv"} <= set(sdata[sample.key("sparcle_transcripts")].columns):
         try:
             sf.io.export_xenium_ranger(sdata, folder / "xenium_ranger", key=sample.key("sparcle"))

@@ -14,6 +14,8 @@ from spatialdata import SpatialData, read_zarr
 
 import spotfield as sf
 from spotfield._cli import _folder, _outputs
+from spotfield._cli._beside import can_fork
+from spotfield._cli._first_use import compile_ahead
 from spotfield._cli._inputs import Sample, cell_files, input_paths, is_store, naming, read_samples
 
 _DEMO_TYPES = ("epithelial cell", "fibroblast", "T cell", "macrophage", "endothelial cell", "B cell", "mast cell")
@@ -25,13 +27,16 @@ _DETAILS = re.compile(
 )
 
 
-def execute(args: Namespace) -> str:
+def execute(args: Namespace, *, own_process: bool) -> str:
     """Do all that the command line asks, and say where the results are."""
     import matplotlib
 
     matplotlib.use("Agg")
     paths = input_paths(args) if args.command == "run" else {}
     _folder.check_folder(args.out)
+    fork = own_process and can_fork() and not args.scheduler
+    if fork and (args.command == "demo" or args.cells or args.cell_column):
+        compile_ahead()
     with _session(args) as warnings:
         if args.command == "demo":
             sdata, title, images = _demo(args), "A simulated tissue", {}
@@ -40,12 +45,19 @@ def execute(args: Namespace) -> str:
             images, has_cells = _images(list(paths.values())), bool(args.cells or args.cell_column)
             sdata, samples = _run(args, paths, has_cells)
             title = args.title or ", ".join(one.name for one in samples) or _title(*next(iter(paths.items())))
-        _folder.save(sdata, args.out)
-        # For the report to draw on. Added after saving, they are not copied.
-        sdata.images.update({name: image for name, image in images.items() if name not in sdata})
         command = _command_line(args, list(paths.values()))
-        with _folder.replacing_files(args.out) as folder, _outputs.exporting(sdata, samples, has_cells, folder):
-            sf.io.export_report(sdata, folder / _folder.REPORT, title=title, command=command, warnings=warnings)
+        with (
+            _folder.replacing_files(args.out) as folder,
+            _outputs.exporting(sdata, samples, has_cells, folder, fork=fork),
+        ):
+            shown = _outputs.as_it_is(sdata)
+            _folder.save(sdata, args.out)
+            for sample in samples if has_cells else ():
+                _outputs.export_for_ranger(sdata, sample, folder / sample.name)
+            # For the report to draw on. They are not copied into the store.
+            shown.images.update({name: image for name, image in images.items() if name not in shown})
+            shown.path = sdata.path
+            sf.io.export_report(shown, folder / _folder.REPORT, title=title, command=command, warnings=warnings)
     return f"Open {args.out / _folder.REPORT}. All results are in {args.out / _folder.STORE}."
 
 

@@ -83,7 +83,8 @@ def _give_way(centres: np.ndarray, cores: np.ndarray, stars: np.ndarray, first: 
         for rival in rivals[row]:
             if rival == own or rival == len(centres):
                 continue
-            (x0, y0), longest = centres[own] - centres[rival], stars[rival].max()
+            x0, y0 = centres[own, 0] - centres[rival, 0], centres[own, 1] - centres[rival, 1]
+            longest = stars[rival].max()
             for ray in range(N_RAYS):
                 low, high = 0.0, np.float64(lengths[row, ray])
                 # A long ray may cross a small rival and come out again, so it is first tried where it passes nearest.

@@ -20,6 +20,7 @@ STRAY_SHARE = 0.15
 INDEPENDENT_MOLECULES = 20.0
 _RATIO_PRIOR = 2.0  # the shape of a gamma prior around 1 on a gene's ratio
 _DOUBT = 2.0  # nats against a difference. Without it, the noise of a large panel's many genes drowns the markers
+_LEAST_WIDTH = 256  # so that a block has at most 4,096 rows, and few states still use all cores
 _NEIGHBORS = 10  # the cells that touch one, and those above and below it that the section cut away
 _ELSEWHERE = 6.0  # in a cell's prior, the weight of the whole tissue's types beside that of its neighbours'
 
@@ -82,7 +83,7 @@ def evidence_by_fold(counts: sparse.csr_array, rows: slice, table: np.ndarray, f
 
 def by_blocks(function: Callable[[slice], np.ndarray], n_rows: int, width: int) -> np.ndarray:
     """A function's results for all rows, a few at a time and on all cores."""
-    return np.concatenate(on_cores(function, row_blocks(max(n_rows, 1), 2 * width)))
+    return np.concatenate(on_cores(function, row_blocks(max(n_rows, 1), max(2 * width, _LEAST_WIDTH))))
 
 
 class Typing(NamedTuple):
@@ -159,7 +160,8 @@ class Labelled:
         """As `evidence_by_fold`."""
         evidence, counts = evidence_by_fold(self.counts, rows, self.table, folds), self.counts
         starts = counts.indptr[rows.start : rows.stop + 1]
-        _leave_out(starts, counts.indices, counts.data, self.labels[rows], self.pooled, self.overall, folds, evidence)
+        states = self.pooled, self.pooled.sum(axis=1), self.overall
+        _leave_out(starts, counts.indices, counts.data, self.labels[rows], *states, folds, evidence)
         return evidence
 
     def likeliest(self) -> np.ndarray:
@@ -179,12 +181,13 @@ def _leave_out(
     counts: np.ndarray,
     labels: np.ndarray,
     pooled: np.ndarray,
+    totals: np.ndarray,
     overall: np.ndarray,
     folds: np.ndarray,
     evidence: np.ndarray,
 ) -> None:
     """Take from each unit's evidence for its own state what its own molecules added to that state."""
-    totals, strays = pooled.sum(axis=1), STRAY_SHARE / (1 - STRAY_SHARE)
+    strays = STRAY_SHARE / (1 - STRAY_SHARE)
     for unit, state in enumerate(labels):
         depth = counts[starts[unit] : starts[unit + 1]].sum()
         for at in range(starts[unit], starts[unit + 1] if state >= 0 else 0):

@@ -19,7 +19,14 @@ def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     if n_bytes < _LARGE_BYTES or not hasattr(mmap, "MADV_NOHUGEPAGE"):
         return np.zeros(shape, dtype)
     release_freed()  # these pages cannot reuse what earlier work has left in the heap
-    pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+    try:
+        pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(
+            f"A map of this extent reserves {n_bytes / 1e9:.1f} GB of addresses, though it fills only those under "
+            "tissue, and the system refused. Raise the limit on virtual memory (`ulimit -v`), or use a larger "
+            "`pixel_size`, or analyse distant pieces as samples."
+        ) from error
     with suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, dtype).reshape(shape)

@@ -35,7 +35,9 @@ from spotfield._elements.store.notes import notes
 from spotfield._settings import logger, settings
 
 # The last slide's sorted molecules, kept while its points exist so that the next step need not sort them again.
-_latest: dict[str, Tiles] = {}
+# By slide and by the columns that they carry. Only a small slide is kept in several forms.
+_latest: dict[tuple[str, str], Tiles] = {}
+_SMALL_ROWS = 15_000_000
 _MOST_COMPARED = 1000  # values of a column that may name samples
 _holding: ContextVar[str | None] = ContextVar("holding", default=None)
 
@@ -48,7 +50,18 @@ def holding_tiles() -> Iterator[None]:
         yield
     finally:
         _holding.reset(token)
-        for name in () if _holding.get() else list(_latest)[:-1]:
+        for name in () if _holding.get() else list(_latest):
+            if name[0] != next(reversed(_latest), name)[0]:
+                _latest.pop(name, None)
+
+
+def _is_small(tiles: Tiles) -> bool:
+    return sum(batch.n_rows for batch in tiles.batches) <= _SMALL_ROWS
+
+
+def _forget_all_but_small(slide: str) -> None:
+    for name, tiles in list(_latest.items()):
+        if name[0] != slide or not _is_small(tiles):
             _latest.pop(name, None)
 
 
@@ -173,26 +186,34 @@ class Slide:
 
     @cached_property
     def _sorted(self) -> Tiles:
-        rows = [(_state_of(one), self.roles[key], self.placements[key].tolist()) for key, one in self.points.items()]
-        name = repr(
-            (rows, self.units, self.ndim, self.genes, getattr(active_client(), "id", None), settings.memory_budget)
+        return self._once(None, lambda: self._tile(self.batches(n_parts=self._parts_for_all_cores())))
+
+    def tiles_with(
+        self, extra: Callable[..., Columns], *inputs: Any, columns: Sequence[str] = (), recipe: Any = None
+    ) -> Tiles:
+        """The used molecules with more columns: those of ``extra(batch, *inputs)``, and `row`.
+
+        `row` numbers all input rows from 0. `Tiles.batches` has one entry for each partition. Given a `recipe` that
+        tells these columns from any others, later steps can use the same tiles.
+        """
+        return self._once(
+            recipe or uuid.uuid4(), lambda: self._tile(self.batches(columns), extra, inputs), bool(recipe)
         )
-        if (tiles := _latest.get(name)) is None:
-            if not _holding.get():
-                _latest.clear()
-            tiles = _latest[name] = self._tile(self.batches(n_parts=self._parts_for_all_cores()))
+
+    def _once(self, recipe: Any, sort: Callable[[], Tiles], worth_keeping: bool = True) -> Tiles:
+        rows = [(_state_of(one), self.roles[key], self.placements[key].tolist()) for key, one in self.points.items()]
+        client = getattr(active_client(), "id", None)
+        name = repr((rows, self.units, self.ndim, self.genes, client, settings.memory_budget)), repr(recipe)
+        if (tiles := _latest.get(name)) is not None:
+            return tiles
+        if not _holding.get():
+            _forget_all_but_small(name[0])
+        tiles = sort()
+        if recipe is None or (worth_keeping and _is_small(tiles)):
+            _latest[name] = tiles
             for points in self.points.values():
                 weakref.finalize(points, _latest.pop, name, None)
         return tiles
-
-    def tiles_with(self, extra: Callable[..., Columns], *inputs: Any, columns: Sequence[str] = ()) -> Tiles:
-        """The used molecules with more columns: those of ``extra(batch, *inputs)``, and `row`.
-
-        `row` numbers all input rows from 0. `Tiles.batches` has one entry for each partition.
-        """
-        if not _holding.get():
-            _latest.clear()
-        return self._tile(self.batches(columns), extra, inputs)
 
     def _parts_for_all_cores(self) -> int:
         n_partitions = sum(points.npartitions for points in self.points.values())

@@ -151,9 +151,9 @@ class Segments:
         carried = partial(
             _carried, fine=bool(self.elements) or exact, nuclear=nuclear, planes=planes, axes=slide.axes, depth=depth
         )
-        self.tiles = slide.tiles_with(
-            carried, share(by_column and replace(by_column, hulls=empty_hulls(0))), columns=read
-        )
+        source = share(by_column and replace(by_column, hulls=empty_hulls(0)))
+        recipe = None if planes else (column, carried.keywords)
+        self.tiles = slide.tiles_with(carried, source, columns=read, recipe=recipe)
 
         sources: list[Any] = [*filter(None, [by_column]), *self.elements]
         n_own = len(sources) - len(extra_keys)

@@ -9,9 +9,9 @@ import zarr
 from spatialdata import SpatialData, get_dask_backing_files
 
 from spotfield._elements.store.backing import is_remote
-from spotfield._elements.store.fingerprints import content_of, fingerprint_of, placement_of, size_of
+from spotfield._elements.store.fingerprints import content_of, placement_of, size_of
 from spotfield._elements.store.frame import matrices, shared_system
-from spotfield._elements.store.lookup import lookup, results
+from spotfield._elements.store.lookup import lookup, remembered, results
 from spotfield._elements.store.notes import notes
 from spotfield._elements.store.record import Record
 from spotfield._settings import logger
@@ -28,8 +28,8 @@ def sources_of(sdata: SpatialData, keys: Iterable[str | None], points: str | Non
 
 def _source(sdata: SpatialData, key: str, points: str | None) -> dict[str, Any]:
     element = sdata[key]
-    is_shapes = key in sdata.shapes
-    content = fingerprint_of(element.filter(_SHAPE_COLUMNS)) if is_shapes else content_of(element)
+    held = element.filter(_SHAPE_COLUMNS) if key in sdata.shapes else element
+    content = remembered(sdata, ("content", key), lambda: content_of(held))
     source: dict[str, Any] = {"content": content, "placement": placement_of(element)}
     if points in sdata.points and (system := shared_system(matrices(element), matrices(sdata[points]))):
         source["on_points"] = np.linalg.solve(matrices(sdata[points])[system], matrices(element)[system]).tolist()

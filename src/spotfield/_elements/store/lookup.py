@@ -1,7 +1,7 @@
 """The one look-up: which results an object holds, and who made an element."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -20,12 +20,12 @@ KINDS = ("images", "labels", "points", "shapes", "tables")
 OUR_COLUMNS = "spotfield_columns"
 
 
-_held: ContextVar[tuple[SpatialData, dict[str, list[Record]]] | None] = ContextVar("results", default=None)
+_held: ContextVar[tuple[SpatialData, dict] | None] = ContextVar("results", default=None)
 
 
 @contextmanager
 def only_reading(sdata: SpatialData) -> Iterator[None]:
-    """For a block that changes nothing in the object, so that its records are unpacked once."""
+    """For a block that changes nothing in the object, so that its records are unpacked and its pixels hashed once."""
     token = _held.set((sdata, {}))
     try:
         yield
@@ -33,17 +33,22 @@ def only_reading(sdata: SpatialData) -> Iterator[None]:
         _held.reset(token)
 
 
+def remembered[Value](sdata: SpatialData, name: Hashable, work_out: Callable[[], Value]) -> Value:
+    """Something about the object, which `only_reading` need not work out twice."""
+    held = _held.get()
+    if held is None or held[0] is not sdata:
+        return work_out()
+    if name not in held[1]:
+        held[1][name] = work_out()
+    return held[1][name]
+
+
 def results(sdata: SpatialData, about: str = "") -> list[Record]:
     """The results in force, with the names that their elements have now.
 
     With many samples it saves time to say which element or key they are `about`. Some others may still come along.
     """
-    held = _held.get()
-    if held is None or held[0] is not sdata:
-        return _unpacked(sdata, about)
-    if about not in held[1]:
-        held[1][about] = _unpacked(sdata, about)
-    return list(held[1][about])
+    return list(remembered(sdata, about, lambda: _unpacked(sdata, about)))
 
 
 def _unpacked(sdata: SpatialData, about: str) -> list[Record]:

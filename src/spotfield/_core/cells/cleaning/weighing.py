@@ -57,7 +57,9 @@ def _expected_molecules(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """By source, those that leaked into one cell, before a look at their genes."""
     expected = np.zeros(SOURCES, np.float32)
     for row, weight in enumerate(weights):
-        total = np.float32(1) + odds[row].sum()
+        total = np.float32(1)
+        for slot in range(odds.shape[1]):
+            total += odds[row, slot]
         for slot in range(odds.shape[1]):
             expected[slot] += weight * odds[row, slot] / total
     return expected
@@ -67,9 +69,12 @@ def _expected_molecules(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _spare_programmes(foreign: np.ndarray, weights: np.ndarray, usual: np.ndarray) -> None:
     """A cell with far more of a source than `usual` at its distance has that programme itself, and loses the usual."""
     for slot in range(SOURCES):
-        found = (weights * foreign[:, slot]).sum()
+        found = np.float32(0)
+        for row, weight in enumerate(weights):
+            found += weight * foreign[row, slot]
         if found > _PROGRAMME_FOLD * usual[slot] + _PROGRAMME_MOLECULES:
-            foreign[:, slot] *= usual[slot] / found
+            for row in range(len(weights)):
+                foreign[row, slot] *= usual[slot] / found
 
 
 @kernel(fastmath=True)
