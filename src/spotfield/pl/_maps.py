@@ -172,7 +172,8 @@ def domains(
         _view.frame(ax, view, background, scale_bar)
         _view.set_title(ax, domains_key, "domains", class_map.grid, z)
         if legend:
-            _canvas.legend(ax, shown, marks)
+            captions = class_map.captions
+            _canvas.legend(ax, {captions[name]: color for name, color in shown.items()}, marks)
     return ax
 
 

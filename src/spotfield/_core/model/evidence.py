@@ -152,7 +152,9 @@ class Labelled:
         self.counts, self.labels = counts, labels
         everything = label_sums(counts, labels + 1)
         self.pooled, self.overall = everything[1:], frequencies(everything.sum(axis=0) + 0.5)
-        self.table = log_ratios(ratios_of(self.pooled, self.overall))
+        self._totals = self.pooled.sum(axis=1)
+        self._ratios = _shrunk_ratio.py_func(self.pooled, self._totals[:, None] * self.overall)
+        self.table = log_ratios(self._ratios / (self._ratios @ self.overall)[:, None])
         # By the root of its size: with no prior a rare state fills up with doubtful units, and by its size it starves.
         self.priors = np.log(np.bincount(labels + 1)[1:] + 1e-9, dtype=np.float32) / 2
 
@@ -160,7 +162,7 @@ class Labelled:
         """As `evidence_by_fold`."""
         evidence, counts = evidence_by_fold(self.counts, rows, self.table, folds), self.counts
         starts = counts.indptr[rows.start : rows.stop + 1]
-        states = self.pooled, self.pooled.sum(axis=1), self.overall
+        states = self.pooled, self._totals, self._ratios, self.overall
         _leave_out(starts, counts.indices, counts.data, self.labels[rows], *states, folds, evidence)
         return evidence
 
@@ -182,6 +184,7 @@ def _leave_out(
     labels: np.ndarray,
     pooled: np.ndarray,
     totals: np.ndarray,
+    ratios: np.ndarray,
     overall: np.ndarray,
     folds: np.ndarray,
     evidence: np.ndarray,
@@ -192,7 +195,7 @@ def _leave_out(
         depth = counts[starts[unit] : starts[unit + 1]].sum()
         for at in range(starts[unit], starts[unit + 1] if state >= 0 else 0):
             seen, frequency = pooled[state, genes[at]], overall[genes[at]]
-            with_it = _shrunk_ratio(seen, totals[state] * frequency)
+            with_it = ratios[state, genes[at]]
             without = _shrunk_ratio(max(seen - counts[at], 0.0), max(totals[state] - depth, 0.0) * frequency)
             evidence[unit, folds[genes[at]], state] += counts[at] * np.log((without + strays) / (with_it + strays))
 
