@@ -1,6 +1,6 @@
 """Print how binned slides and microarrays fare, and how time and memory grow.
 
-    python benchmarks/other_slides.py [kidney] [stripes] [microarray] [growth] [capture_area] [--pictures DIR]
+    python benchmarks/other_slides.py [kidney] [stripes] [microarray] [growth] [capture_area] [beside_sainsc] [--pictures DIR]
 
 The data is read from SPOTFIELD_DATA. `capture_area` needs 15 GB of temporary disk space.
 """
@@ -19,6 +19,7 @@ import psutil
 import shapely
 import spatialdata_io
 import tissues
+from peer_runs import run_peer
 from real_tissue import report
 from scipy import ndimage, sparse
 from spatialdata import SpatialData
@@ -185,8 +186,25 @@ def capture_area():
         report("a whole capture area, folder to report", run_command(f"{folder} -o {folder}/out"), "8 GB")
 
 
+def beside_sainsc():
+    """A guided map of a square of the kidney, with its counts spread over 2 µm bins. Both start from memory."""
+    rows, rng = kidney_molecules(), np.random.default_rng(0)
+    rows = rows.assign(x=rows.x - rows.x.min(), y=rows.y - rows.y.min()).query("x < 600 and y < 600")
+    rows[["x", "y"]] += 2 * rng.integers(4, size=(len(rows), 2))
+    sf.tl.ssam(sdata := SpatialData(points={"bins": tissues.as_points(rows)}), microns_per_unit=1)
+    means = sdata["cell_types_table"].to_df().set_axis(sdata["cell_types_table"].obs["cell_type"].astype(str))
+    for _ in range(2):
+        sdata, start = SpatialData(points={"bins": tissues.as_points(rows)}), time.perf_counter()
+        sf.pp.density(sdata, microns_per_unit=1)
+        sf.tl.map_cell_types(sdata, signatures=means)
+        ours = time.perf_counter() - start
+    genes = means.columns.get_indexer(rows["gene"])
+    theirs = run_peer("sainsc", log=False, x=rows.x, y=rows.y, gene=genes, profiles=means)[0]["seconds"]
+    report(f"{len(rows):,} counts of {means.shape[1]:,} genes", f"{ours:.1f} s; sainsc {theirs:.1f} s")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kidney, stripes, microarray, growth, capture_area)}
+    parts = {part.__name__: part for part in (kidney, stripes, microarray, growth, capture_area, beside_sainsc)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--pictures", type=Path)

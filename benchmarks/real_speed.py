@@ -205,7 +205,7 @@ def demo(sides):
 def slide(sides):
     from whole_slide import write_slide
 
-    for n_blocks in 1, 5, 50:
+    for n_blocks in 1, 50:
         with tempfile.TemporaryDirectory() as folder:
             n_molecules = write_slide(store := f"{folder}/input.zarr", n_blocks=n_blocks, n_genes=5000, density=2)
             found = {side: json.loads(run(source, __file__, "--work", store)[1]) for side, source in sides.items()}

@@ -1,9 +1,9 @@
 """Time spotfield beside its peers on simulated tissue, with two threads a side.
 
-    python benchmarks/speed.py [maps] [chain] [reassignment] [slide] [volume] [interfaces]
+    python benchmarks/speed.py [maps] [chain] [reassignment] [volume] [interfaces]
 
-With no argument it runs all of them, which takes about half an hour. Run it on an otherwise idle Linux machine. The
-peers' environments are made with `uv`. Our times are the best of three with compiled kernels, each on a new object.
+With no argument it runs all of them, which takes about a quarter of an hour. Run it on an otherwise idle Linux machine. The
+peers' environments are made with `uv`. Our times are the best of two with compiled kernels, each on a new object.
 """
 
 import json
@@ -35,7 +35,7 @@ def fresh(tissue, molecules):
     return spatialdata.SpatialData(points={"transcripts": points}, shapes=dict(tissue.shapes))
 
 
-def best_time(work, tissue, molecules, repeats=3):
+def best_time(work, tissue, molecules, repeats=2):
     times = []
     for _ in range(repeats + 1):
         sdata = fresh(tissue, molecules)
@@ -59,7 +59,7 @@ def report(what, ours, peer, theirs):
 
 
 def maps():
-    for size, n_genes in (2000, 33), (2000, 300), (2000, 5000), (300, 33), (300, 300):
+    for size, n_genes in (2000, 300), (2000, 5000), (300, 33):
         tissue, molecules, signatures, arrays = simulated(size=size, n_genes=n_genes)
         theirs = run_peer("sainsc", log=False, **arrays)[0]["seconds"]
         for name, options in (
@@ -67,7 +67,6 @@ def maps():
             ("one pass", {"sharpen": False}),
             ("reference as it is", {"fit_reference": False}),
             ("that in one pass", {"fit_reference": False, "sharpen": False}),
-            ("correlation", {"method": "correlation"}),
         ):
 
             def work(sdata, signatures=signatures, options=options):
@@ -85,9 +84,6 @@ def chain():
     for flavor in "refined", "paper":
         ours = best_time(lambda sdata, flavor=flavor: sf.tl.ssam(sdata, flavor=flavor), tissue, molecules)
         report(f"de novo tl.ssam, {flavor}, 1 mm², 33 genes", ours, "ssam", theirs)
-    tissue, molecules, _, arrays = simulated(size=4000, n_genes=300, density=1.06)
-    theirs = run_peer("sainsc", log=False, **arrays)[0]["seconds"]
-    report("de novo tl.ssam, 16 mm², 300 genes", best_time(sf.tl.ssam, tissue, molecules, 1), "sainsc's map", theirs)
 
 
 def reassignment():
@@ -136,13 +132,6 @@ def from_store(what, ndim, writers, **options):
             print(f"{what}, {n_molecules / 1e6:.0f}M molecules: {found}; {each:.2f} µs a molecule", flush=True)
 
 
-def slide():
-    for blocks in 5, 50:
-        from_store(
-            f"{blocks} mm², 5,000 genes", 2, ["io.save", "sdata.write"], n_blocks=blocks, n_genes=5000, density=2
-        )
-
-
 def volume():
     from_store("2 mm × 2 mm × 10 µm, 135 genes", 3, ["io.save"], n_blocks=4, n_genes=135, density=2, thickness=10)
 
@@ -174,7 +163,7 @@ def interfaces():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (maps, chain, reassignment, slide, volume, interfaces)}
+    parts = {part.__name__: part for part in (maps, chain, reassignment, volume, interfaces)}
     if sys.argv[1:2] == ["--store"]:
         store_to_store(*sys.argv[2:])
     else:
