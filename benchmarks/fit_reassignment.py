@@ -215,8 +215,8 @@ def simulated_slides(rng, n=200):
 class Block(NamedTuple):
     kind: str
     assignment: Assignment
-    true_cell: np.ndarray  #: by molecule of the scene; UNKNOWN in the halo and in the segments
-    in_cell: np.ndarray  #: by cell of the scene
+    true_cell: np.ndarray  #: by molecule of the block; UNKNOWN in the halo and in the segments
+    in_cell: np.ndarray  #: by cell of the block
 
 
 def read(known):
@@ -242,7 +242,7 @@ def blocks_of(kind, known):
             assignment = reassign.start(view, model)
             truth = known.rows["true_cell"].to_numpy()[view.molecules["row"]]
             truth = np.where(view.core & (view.segment < 0), truth, UNKNOWN).astype(np.int32)
-            yield Block(kind, assignment, truth[assignment.scene.rows], in_cell[np.unique(view.cell)])
+            yield Block(kind, assignment, truth[assignment.scaled.rows], in_cell[np.unique(view.cell)])
 
 
 def examples(block, share, rng):

@@ -1,6 +1,7 @@
 """Print how binned slides and microarrays fare, and how time and memory grow.
 
-    python benchmarks/other_slides.py [kidney] [stripes] [microarray] [growth] [capture_area] [beside_sainsc] [--pictures DIR]
+    python benchmarks/other_slides.py [kidney] [stripes] [microarray] [growth] [capture_area] [beside_sainsc]
+                                      [--pictures DIR]
 
 The data is read from SPOTFIELD_DATA. `capture_area` needs 15 GB of temporary disk space.
 """

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [maps] [chain] [reassignment] [volume] [interfaces]
 
-With no argument it runs all of them, which takes about a quarter of an hour. Run it on an otherwise idle Linux machine. The
+With no argument it runs all of them, which takes about a quarter of an hour. Run it on an idle Linux machine. The
 peers' environments are made with `uv`. Our times are the best of two with compiled kernels, each on a new object.
 """
 

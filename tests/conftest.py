@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import matplotlib
 import pytest
 
 matplotlib.use("Agg")
+# As the command does: with so many modules loaded, each search for cycles is slow.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ STORE = "spotfield.zarr"
 
 
 @dataclass(frozen=True)
-class Sample:
+class InputSample:
     """Where a sample's molecules and cells are in the object."""
 
     name: str  # empty if it is the only one
@@ -97,7 +97,7 @@ def cell_files(args: Namespace, paths: Sequence[Path]) -> list[Path | None]:
     return list(files)
 
 
-def read_samples(args: Namespace, paths: dict[str, Path]) -> tuple[SpatialData, list[Sample]]:
+def read_samples(args: Namespace, paths: dict[str, Path]) -> tuple[SpatialData, list[InputSample]]:
     """Read every input. Several are joined by `concatenate`, which ends each one's names with ``-{sample}``."""
     from_stores = is_store(next(iter(paths.values())))
     if args.samples and not from_stores:
@@ -109,7 +109,7 @@ def read_samples(args: Namespace, paths: dict[str, Path]) -> tuple[SpatialData, 
     for (name, path), own_cells in zip(paths.items(), cells, strict=False):
         with naming(name if len(paths) > 1 else ""):
             objects[name] = _read_store(args, path) if from_stores else _read_files(args, path, own_cells)
-        samples.append(Sample(name, args.points_key, own_cells if from_stores else own_cells and "cells"))
+        samples.append(InputSample(name, args.points_key, own_cells if from_stores else own_cells and "cells"))
     if len(objects) > 1:
         return _joined(objects, samples)
     (sdata,) = objects.values()
@@ -117,15 +117,15 @@ def read_samples(args: Namespace, paths: dict[str, Path]) -> tuple[SpatialData, 
         whole = (args.points_key or [min(sdata.points, key=len)])[0]
         sf.pp.split_samples(sdata, column=args.sample_column, points_key=whole)
         names = [key.removesuffix(f"_{whole}") for key in sdata.points if key.endswith(f"_{whole}")]
-        return sdata, [Sample(name, [f"{name}_{whole}"], samples[0].cells_key) for name in _checked(names)]
+        return sdata, [InputSample(name, [f"{name}_{whole}"], samples[0].cells_key) for name in _checked(names)]
     if not args.samples:
         return sdata, [replace(samples[0], name="")]
     given = [_split_name(word) for word in args.samples]
     names = _checked([name or key for name, key in given])
-    return sdata, [Sample(name, [key], own) for name, (_, key), own in zip(names, given, cells, strict=True)]
+    return sdata, [InputSample(name, [key], own) for name, (_, key), own in zip(names, given, cells, strict=True)]
 
 
-def _joined(objects: dict[str, SpatialData], samples: list[Sample]) -> tuple[SpatialData, list[Sample]]:
+def _joined(objects: dict[str, SpatialData], samples: list[InputSample]) -> tuple[SpatialData, list[InputSample]]:
     parts, renamed = {}, []
     notes: dict[str, Any] = {}
     for sample in samples:
@@ -139,7 +139,9 @@ def _joined(objects: dict[str, SpatialData], samples: list[Sample]) -> tuple[Spa
         # The tables of its cells hold their ids. No other is needed, and some cannot be concatenated.
         tables = [key for key, table in sdata.tables.items() if _region(table) == [sample.cells_key]]
         parts[sample.name] = SpatialData.init_from_elements({key: sdata[key] for key in (*wanted, *tables)})
-        renamed.append(Sample(sample.name, [key + suffix for key in points], sample.cells_key and wanted[-1] + suffix))
+        renamed.append(
+            InputSample(sample.name, [key + suffix for key in points], sample.cells_key and wanted[-1] + suffix)
+        )
         ours = sdata.attrs.get("spotfield", {})
         notes |= {key: ours[key] for key in ("format_version",) if key in ours}
         for section in ours.keys() & {"microns", "files", "cell_files"}:

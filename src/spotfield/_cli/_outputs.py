@@ -11,7 +11,7 @@ from spatialdata import SpatialData
 import spotfield as sf
 from spotfield._cli._beside import beside
 from spotfield._cli._folder import REPORT
-from spotfield._cli._inputs import Sample
+from spotfield._cli._inputs import InputSample
 
 _MAP_FILES = ("cell_types.png", "domains.png", "domain_composition.png", "domains.geojson")
 _CELL_FILES = ("cells.geojson", "cells.h5ad", "cell_groups.csv")
@@ -20,7 +20,7 @@ _CELL_ELEMENTS = ("sparcle_cells", "sparcle_table", "sparcle_transcripts", "deco
 _DPI = 130
 
 
-def expected(samples: Sequence[Sample], has_cells: bool) -> tuple[list[Path], list[str]]:
+def expected(samples: Sequence[InputSample], has_cells: bool) -> tuple[list[Path], list[str]]:
     """The main files and elements that a run will write."""
     files = [Path(one.name, name) for one in samples for name in _MAP_FILES + _CELL_FILES * has_cells]
     elements = [one.key(name) for one in samples for name in _MAP_ELEMENTS + _CELL_ELEMENTS * has_cells]
@@ -34,7 +34,7 @@ def as_it_is(sdata: SpatialData) -> SpatialData:
 
 @contextmanager
 def exporting(
-    sdata: SpatialData, samples: Sequence[Sample], has_cells: bool, folder: Path, *, fork: bool
+    sdata: SpatialData, samples: Sequence[InputSample], has_cells: bool, folder: Path, *, fork: bool
 ) -> Iterator[None]:
     """Write the pictures and the files of results during the block, which may save the object."""
     results = as_it_is(sdata)
@@ -51,14 +51,14 @@ def exporting(
         yield
 
 
-def _draw_maps(sdata: SpatialData, sample: Sample, folder: Path) -> None:
+def _draw_maps(sdata: SpatialData, sample: InputSample, folder: Path) -> None:
     types, domains, composition, _ = (folder / name for name in _MAP_FILES)
     _draw(types, sf.pl.cell_types, sdata, labels_key=sample.key("cell_types"))
     _draw(domains, sf.pl.domains, sdata, domains_key=sample.key("domains"))
     _draw(composition, sf.pl.domain_composition, sdata, domains_key=sample.key("domains"))
 
 
-def _draw_markers(sdata: SpatialData, sample: Sample, folder: Path) -> None:
+def _draw_markers(sdata: SpatialData, sample: InputSample, folder: Path) -> None:
     if (sdata[sample.key("cell_types_table")].obs["n_pixels"] > 0).sum() < 2:
         return
     labels_key = None if "cluster" in sdata["maxima_table"].obs else sample.key("cell_types")
@@ -76,7 +76,7 @@ def _draw(file: Path, plot: Callable[..., Any], sdata: SpatialData, **options: A
     plt.close(figure)
 
 
-def _export_data(sdata: SpatialData, sample: Sample, has_cells: bool, folder: Path) -> None:
+def _export_data(sdata: SpatialData, sample: InputSample, has_cells: bool, folder: Path) -> None:
     sf.io.export_geojson(sdata, folder / _MAP_FILES[-1], key=sample.key("domains"))
     if has_cells:
         outlines, counts, groups = (folder / name for name in _CELL_FILES)
@@ -86,7 +86,7 @@ def _export_data(sdata: SpatialData, sample: Sample, has_cells: bool, folder: Pa
         sf.io.export_cell_groups(sdata, groups, table_key=table_key)
 
 
-def export_for_ranger(sdata: SpatialData, sample: Sample, folder: Path) -> None:
+def export_for_ranger(sdata: SpatialData, sample: InputSample, folder: Path) -> None:
     """If the molecules are Xenium's."""
     if {"transcript_id", "qv"} <= set(sdata[sample.key("sparcle_transcripts")].columns):
         try:

@@ -16,7 +16,7 @@ import spotfield as sf
 from spotfield._cli import _folder, _outputs
 from spotfield._cli._beside import can_fork
 from spotfield._cli._first_use import compile_ahead
-from spotfield._cli._inputs import Sample, cell_files, input_paths, is_store, naming, read_samples
+from spotfield._cli._inputs import InputSample, cell_files, input_paths, is_store, naming, read_samples
 
 _DEMO_TYPES = ("epithelial cell", "fibroblast", "T cell", "macrophage", "endothelial cell", "B cell", "mast cell")
 _USUAL_NAMES = re.compile(r"(detected_)?transcripts|spots|molecules|outs?|binned_outputs|square_\d+um|spotfield")
@@ -40,7 +40,7 @@ def execute(args: Namespace, *, own_process: bool) -> str:
     with _session(args) as warnings:
         if args.command == "demo":
             sdata, title, images = _demo(args), "A simulated tissue", {}
-            samples, has_cells = [Sample("", None, "nucleus_boundaries")], True
+            samples, has_cells = [InputSample("", None, "nucleus_boundaries")], True
         else:
             images, has_cells = _images(list(paths.values())), bool(args.cells or args.cell_column)
             sdata, samples = _run(args, paths, has_cells)
@@ -103,7 +103,7 @@ def _session(args: Namespace) -> Iterator[list[str]]:
 
 
 def _demo(args: Namespace) -> SpatialData:
-    sample = Sample("", None, "nucleus_boundaries")
+    sample = InputSample("", None, "nucleus_boundaries")
     _folder.check_free(args.out, *_outputs.expected([sample], True))
     sdata = sf.datasets.simulate(size=(600, 450), packing="dense", overlap=0.2, cell_types=_DEMO_TYPES, rng=args.seed)
     sf.tl.ssam(sdata, cells_key=sample.cells_key, rng=args.seed)
@@ -120,7 +120,7 @@ def _images(paths: Sequence[Path]) -> dict[str, Any]:
     return dict(sdata.images)
 
 
-def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[SpatialData, list[Sample]]:
+def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[SpatialData, list[InputSample]]:
     from_stores = is_store(next(iter(paths.values())))
     signatures = sf.io.read_signatures(args.signatures) if args.signatures else None
     sdata, samples = read_samples(args, paths)
@@ -157,7 +157,7 @@ def _run(args: Namespace, paths: dict[str, Path], has_cells: bool) -> tuple[Spat
     return sdata, samples
 
 
-def _check_names_are_free(sdata: SpatialData, sample: Sample) -> None:
+def _check_names_are_free(sdata: SpatialData, sample: InputSample) -> None:
     """The steps on cells refuse to replace a user's elements, but they run last."""
     for table, others in {
         "sparcle_table": ("sparcle_cells", "sparcle_transcripts"),
@@ -168,7 +168,7 @@ def _check_names_are_free(sdata: SpatialData, sample: Sample) -> None:
             raise ValueError(f"The store has an element {taken[0]!r} that spotfield did not make. Rename or remove it.")
 
 
-def _make_cells(sdata: SpatialData, samples: Sequence[Sample], *, decontaminate: bool, **options: Any) -> None:
+def _make_cells(sdata: SpatialData, samples: Sequence[InputSample], *, decontaminate: bool, **options: Any) -> None:
     for one in samples:
         with naming(one.name):
             keys: dict[str, Any] = {

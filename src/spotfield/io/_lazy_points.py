@@ -19,7 +19,7 @@ from spotfield.io._formats import (
     Columns,
 )
 from spotfield.io._pieces import Piece, common_type
-from spotfield.io._survey import Survey, gene_codes
+from spotfield.io._survey import FileSummary, gene_codes
 from spotfield.io._values import to_numbers
 
 _AXES = ("x", "y", "z")
@@ -73,7 +73,7 @@ class _Loader:
 
 
 def lazy_points(
-    pieces: list[Piece], columns: Columns, found: Survey, scale: dict[str, float], min_qv: float | None, path: Path
+    pieces: list[Piece], columns: Columns, found: FileSummary, scale: dict[str, float], min_qv: float | None, path: Path
 ) -> dd.DataFrame:
     """A points element in µm. One piece is read at once; several are read when they are needed."""
     roles = {role: columns.roles[role] for role in (*_AXES, "gene", "count") if role in columns.roles}

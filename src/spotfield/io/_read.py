@@ -35,7 +35,7 @@ from spotfield.io._pieces import (
     text_pieces,
 )
 from spotfield.io._stereoseq import gef_columns, gef_tables, with_gem_header
-from spotfield.io._survey import Survey, check_names_allow_microns, choose_scale, survey
+from spotfield.io._survey import FileSummary, check_names_allow_microns, choose_scale, survey
 from spotfield.io._text import find_table
 
 _COSMX_FIELD_PIXELS = 5600  # The widest field of view has 5,472.
@@ -169,10 +169,12 @@ def _open(path: Path, named: dict[str, str], *, with_counts: bool) -> tuple[Colu
     return columns, lambda: text_pieces(table, numbers=numbers, text=[columns.roles["gene"]])
 
 
-def _if_swapped(columns: Columns, pieces: list[Piece], found: Survey, path: Path) -> tuple[Columns, Survey] | None:
+def _if_swapped(
+    columns: Columns, pieces: list[Piece], found: FileSummary, path: Path
+) -> tuple[Columns, FileSummary] | None:
     """Some AtoMx exports have the slide's coordinates in the local columns, and the other way round."""
 
-    def fits_one_field(surveyed: Survey) -> bool:
+    def fits_one_field(surveyed: FileSummary) -> bool:
         return all(-100 < end < _COSMX_FIELD_PIXELS for axis in "xy" for end in surveyed.extent[axis])
 
     if not {"x_local_px", "y_local_px"} <= set(columns.others) or not fits_one_field(found):

@@ -19,7 +19,7 @@ from spotfield.io._values import to_numbers, to_text
 
 
 @dataclass(frozen=True)
-class Survey:
+class FileSummary:
     genes: frozenset[str]
     #: The lowest and highest value of each axis that has any.
     extent: dict[str, tuple[float, float]]
@@ -35,7 +35,7 @@ def gene_codes(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str | None]]:
     return codes, [*(name and clean_name(name) for name in names), None]
 
 
-def survey(pieces: Sequence[Piece], roles: dict[str, str], path: Path) -> Survey:
+def survey(pieces: Sequence[Piece], roles: dict[str, str], path: Path) -> FileSummary:
     starts = np.cumsum([0, *(piece.n_rows for piece in pieces)]).tolist()
     if len(pieces) == 1:
         parts = [_survey_piece(pieces[0], roles, path, 0, True)]
@@ -59,10 +59,10 @@ def survey(pieces: Sequence[Piece], roles: dict[str, str], path: Path) -> Survey
         if not present:
             raise ValueError(f"{path}: the {role} column, {roles[role]!r}, has no values.")
     clues = Clues.joined([part.clues for part in parts])
-    return Survey(genes, extent, clues, np.concatenate([part.count_sample for part in parts]))
+    return FileSummary(genes, extent, clues, np.concatenate([part.count_sample for part in parts]))
 
 
-def _survey_piece(piece: Piece, roles: dict[str, str], path: Path, first_row: int, with_pairs: bool) -> Survey:
+def _survey_piece(piece: Piece, roles: dict[str, str], path: Path, first_row: int, with_pairs: bool) -> FileSummary:
     table = piece.read(list(roles.values()))
     numeric: list[str] = [role for role in ("x", "y", "z", "count") if role in roles]
     numbers = {role: to_numbers(table[roles[role]], roles[role], path, first_row).to_numpy() for role in numeric}
@@ -73,7 +73,7 @@ def _survey_piece(piece: Piece, roles: dict[str, str], path: Path, first_row: in
     with read_as(path, "a table with text for its genes"):
         codes, names = gene_codes(table[roles["gene"]])
     clues = Clues.of(list(numbers.values()), codes if with_pairs else None)
-    return Survey(frozenset(filter(None, names)), extent, clues, sample_of(counts))
+    return FileSummary(frozenset(filter(None, names)), extent, clues, sample_of(counts))
 
 
 def check_names_allow_microns(columns: Columns, path: Path) -> None:
@@ -89,7 +89,7 @@ def _scale_needed(path: Path, reason: str) -> ValueError:
 
 
 def choose_scale(
-    columns: Columns, found: Survey, microns_per_unit: float | Sequence[float] | None, path: Path
+    columns: Columns, found: FileSummary, microns_per_unit: float | Sequence[float] | None, path: Path
 ) -> dict[str, float]:
     """µm a unit for each axis on which that is known. A z that is a plane index is left out unless it is given."""
     layout = columns.format

@@ -9,12 +9,12 @@ from anndata import AnnData
 from scipy import sparse
 from spatialdata import SpatialData
 
-from spotfield._core.cells.blocks import SEGMENTED, Ledger, Totals
+from spotfield._core.cells.blocks import SEGMENTED, RowResults, Totals
 from spotfield._core.cells.cleaning.audit import audit
-from spotfield._core.cells.cleaning.census import take_census
 from spotfield._core.cells.cleaning.exposure import HALO
 from spotfield._core.cells.cleaning.model import Cells, Model, fit_models
 from spotfield._core.cells.cleaning.slide import enter_own_chances, expected_leaks, without_leaks
+from spotfield._core.cells.cleaning.summary import summarise_cells
 from spotfield._core.model.counting import depths
 from spotfield._core.runtime.arrays import largest_columns, positions_in
 from spotfield._core.runtime.checks import as_seed, listed
@@ -104,8 +104,9 @@ def decontaminate(
     if given is not None or not named:
         named = cleaned_types.fitted_models(samples, genes, given, seed)
     column = groupby or ("cell_type" if is_ours else None)
-    triples = zip(samples, named, (counted.tiles.genes for counted in read), strict=True)
-    typings, lineages = zip(*(cleaned_types.type_sample(*three, column) for three in triples), strict=True)
+    # No variable may keep a sample, or its sorted molecules could not be freed below.
+    typed = [cleaned_types.type_sample(samples[at], one, read[at].tiles.genes, column) for at, one in enumerate(named)]
+    typings, lineages = zip(*typed, strict=True)
     names = named[0].lineage_names
     if len(np.unique(np.concatenate(lineages))) < 2:
         raise NothingToCleanError(
@@ -150,11 +151,11 @@ def _sources_and_keys(sdata: SpatialData, table_key: Keys, key_added: str | Sequ
     return [counts_record(sdata, name) for name in tables], keys
 
 
-def _sample(source: Record, counted: Counted, genes: list[str]) -> cleaned_types.Sample:
-    counts, census = take_census(counted.views(0), (len(counted.names), len(counted.tiles.genes)))
+def _sample(source: Record, counted: Counted, genes: list[str]) -> cleaned_types.CountedSample:
+    counts, summary = summarise_cells(counted.views(0), (len(counted.names), len(counted.tiles.genes)))
     release_freed()
-    cells = Cells(counted.views(HALO), counts, census, positions_in(genes, counted.tiles.genes))
-    return cleaned_types.Sample(source, TablePart.of(source, counted, counts), cells)
+    cells = Cells(counted.views(HALO), counts, summary, positions_in(genes, counted.tiles.genes))
+    return cleaned_types.CountedSample(source, TablePart.of(source, counted, counts), cells)
 
 
 def _clean_table(
@@ -180,9 +181,9 @@ def _clean_table(
 
 
 def _weighed_points(counted: Counted, blocks: Sequence, model: Model) -> Any:
-    ledger, shared, tiles = Ledger(counted.tiles), share(model), counted.tiles
-    entries = [task(enter_own_chances, view, shared, ledger=ledger) for view in blocks]
-    totals = Totals(ledger, entries, (len(counted.names), len(tiles.genes)), "Weighing molecules")
+    row_results, shared, tiles = RowResults(counted.tiles), share(model), counted.tiles
+    entries = [task(enter_own_chances, view, shared, row_results=row_results) for view in blocks]
+    totals = Totals(row_results, entries, (len(counted.names), len(tiles.genes)), "Weighing molecules")
     batches = zip(counted.slide.batches(None), totals.by_batch(), tiles.batches, strict=True)
     frames = [task(_weighed, batch, held=held, checksum=read.notes["checksum"]) for batch, held, read in batches]
     return extended(counted.slide, frames, {"own_probability": np.float32})

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from spotfield._core.cells.blocks import Segmentation, View, views
+from spotfield._core.cells.blocks import CellBlock, Segmentation, views
 from spotfield._core.cells.nearest import nearest_segments
 from spotfield._core.geometry.hulls import centres_of
 from spotfield._core.model.counting import count_matrix
@@ -18,7 +18,7 @@ _MOST_MOLECULES = 1_500_000  # F1 is then known to the third decimal
 _CELL_RADIUS = 20.0  # µm of halo beyond the reach, so that a cell is seen whole from its middle
 
 
-def _nearest_cells(view: View, *, reach: float) -> tuple[pd.DataFrame, np.ndarray]:
+def _nearest_cells(view: CellBlock, *, reach: float) -> tuple[pd.DataFrame, np.ndarray]:
     molecules = view.molecules
     segment, distance = nearest_segments(view, reach) if reach else (view.segment, np.zeros(len(molecules)))
     first, hulls, _ = view.whole_cells()

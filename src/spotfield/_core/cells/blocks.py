@@ -70,7 +70,7 @@ class Segmentation:
 
 
 @dataclass
-class View:
+class CellBlock:
     """One block with its halo: the molecules, and the segments that reach into it."""
 
     box: Box
@@ -119,7 +119,7 @@ def _gathered(near: Neighborhood, box: Box, halo: float) -> tuple[Molecules, np.
 
 def _view(
     near: Neighborhood, *, box: Box, halo: float, finders: list[Finder], nuclear_only: np.ndarray, **rest: Any
-) -> View:
+) -> CellBlock:
     molecules, core = _gathered(near, box, halo)
     segment = np.full(len(molecules), -1, np.int32)
     local = np.full(rest["segments"].max(initial=0) + 2, -1, np.int32)
@@ -128,16 +128,16 @@ def _view(
         np.copyto(segment, local[np.minimum(finder(molecules), len(local) - 1)], where=segment < 0)
         if nuclear_only.any():
             segment[np.append(nuclear_only, False)[segment] & ~molecules["nuclear"]] = -1
-    return View(box, molecules, core, segment, **rest)
+    return CellBlock(box, molecules, core, segment, **rest)
 
 
-def _carried_view(near: Neighborhood, *, box: Box, halo: float, n_genes: int) -> View:
+def _carried_view(near: Neighborhood, *, box: Box, halo: float, n_genes: int) -> CellBlock:
     molecules, core = _gathered(near, box, halo)
     held = np.bincount(molecules["cell"] + 1, minlength=1)[1:] > 0
     cells = np.flatnonzero(held)
     segment = np.append(np.cumsum(held, dtype=np.int32) - 1, np.int32(-1))[molecules["cell"]]
     hulls = np.zeros((len(cells), N_DIRECTIONS))
-    return View(box, molecules, core, segment, cells, cells, hulls, np.zeros(len(cells), bool), n_genes)
+    return CellBlock(box, molecules, core, segment, cells, cells, hulls, np.zeros(len(cells), bool), n_genes)
 
 
 def _boxes(tiles: Tiles) -> Iterator[Box]:
@@ -149,7 +149,7 @@ def _boxes(tiles: Tiles) -> Iterator[Box]:
 
 
 def views(tiles: Tiles, cells: Segmentation, halo: float, boxes: Sequence[Box] | None = None) -> list[Delayed]:
-    """A task that gives the `View`, for each block, or else each of the `boxes`, that may hold molecules."""
+    """A task that gives the `CellBlock`, for each block, or else each of the `boxes`, that may hold molecules."""
     bounds = bounds_of(cells.hulls).T.copy()
     tasks = []
     for box in _boxes(tiles) if boxes is None else boxes:
@@ -183,7 +183,7 @@ def carried_views(tiles: Tiles, halo: float) -> list[Delayed]:
     return [task(_carried_view, tiles.around(box, halo), box=box, halo=halo, n_genes=len(tiles.genes)) for box in boxes]
 
 
-def _segment_hulls(view: View) -> tuple[np.ndarray, np.ndarray]:
+def _segment_hulls(view: CellBlock) -> tuple[np.ndarray, np.ndarray]:
     return view.segments, hulls_of(view.molecules.coords, view.segment, len(view.segments))
 
 
@@ -195,7 +195,7 @@ def measure_hulls(tiles: Tiles, cells: Segmentation) -> np.ndarray:
     return hulls
 
 
-class Ledger:
+class RowResults:
     """Turns each block's assignments into an `Outcome`. It travels with the tasks."""
 
     def __init__(self, tiles: Tiles) -> None:
@@ -204,7 +204,7 @@ class Ledger:
 
     def enter(
         self,
-        view: View,
+        view: CellBlock,
         segment: np.ndarray,
         *,
         fixed: np.ndarray,
@@ -244,8 +244,10 @@ class Ledger:
 class Totals:
     """The outcomes of all blocks."""
 
-    def __init__(self, ledger: Ledger, tasks: Sequence[Delayed], shape: tuple[int, int], description: str) -> None:
-        self._held, self._shape, self.offsets = list(run(tasks, description)), shape, ledger.offsets
+    def __init__(
+        self, row_results: RowResults, tasks: Sequence[Delayed], shape: tuple[int, int], description: str
+    ) -> None:
+        self._held, self._shape, self.offsets = list(run(tasks, description)), shape, row_results.offsets
         #: By cell, the star of its reassigned molecules and the sum of z over its molecules.
         self.extents, self.heights = np.zeros((shape[0], N_RAYS), np.float32), np.zeros(shape[0])
         assigned = []
@@ -285,12 +287,12 @@ class Totals:
         return batches
 
 
-def _count(view: View, *, ledger: Ledger) -> Any:
-    return ledger.enter(view, view.segment, fixed=view.segment >= 0)
+def _count(view: CellBlock, *, row_results: RowResults) -> Any:
+    return row_results.enter(view, view.segment, fixed=view.segment >= 0)
 
 
 def count_segmented(tiles: Tiles, cells: Segmentation) -> Totals:
     """The segmentation as it stands."""
-    ledger = Ledger(tiles)
-    tasks = [task(_count, view, ledger=ledger) for view in views(tiles, cells, 0)]
-    return Totals(ledger, tasks, (len(cells.found), len(tiles.genes)), "Counting molecules")
+    row_results = RowResults(tiles)
+    tasks = [task(_count, view, row_results=row_results) for view in views(tiles, cells, 0)]
+    return Totals(row_results, tasks, (len(cells.found), len(tiles.genes)), "Counting molecules")

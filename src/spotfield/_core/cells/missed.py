@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from spotfield._core.cells import reassign
 from spotfield._core.cells.assignment import Assignment
-from spotfield._core.cells.blocks import Segmentation, View, views
+from spotfield._core.cells.blocks import CellBlock, Segmentation, views
 from spotfield._core.cells.network import fitted, log_odds
 from spotfield._core.cells.slide_model import SlideModel
 from spotfield._core.geometry.hulls import reach_of
@@ -63,13 +63,13 @@ def _peaks(places: np.ndarray, weights: np.ndarray, radius: float, crowding: flo
     return corner + side * (dense[_keep_apart(dense[:, 0], dense[:, 1], shape)] + 0.5)
 
 
-def _scored(view: View, model: SlideModel) -> Assignment:
+def _scored(view: CellBlock, model: SlideModel) -> Assignment:
     assignment = reassign.start(view, model)
     assignment.score()
     return assignment
 
 
-def _with_seeds(view: View, centres: np.ndarray, radius: float) -> View:
+def _with_seeds(view: CellBlock, centres: np.ndarray, radius: float) -> CellBlock:
     """Seeds are discs, and come after all other cells. Their numbers lie past any given type."""
     seed = cKDTree(centres).query(view.molecules.coords[:, :2], distance_upper_bound=radius)[1]
     segment = np.where((view.segment < 0) & (seed < len(centres)), len(view.cell) + seed, view.segment)
@@ -80,7 +80,7 @@ def _with_seeds(view: View, centres: np.ndarray, radius: float) -> View:
     )
 
 
-def propose(view: View, model: SlideModel, *, radius: float | None, crowding: float) -> Seeds | None:
+def propose(view: CellBlock, model: SlideModel, *, radius: float | None, crowding: float) -> Seeds | None:
     """None if the block has no seed."""
     if not view.core.any():
         return None
@@ -88,35 +88,35 @@ def propose(view: View, model: SlideModel, *, radius: float | None, crowding: fl
     before = np.tile(np.array([1, 1, 0], np.float32), (len(view.core), 1))
     if len(view.cell):
         known = _scored(view, model)
-        scene, radius = known.scene, radius or _RADIUS_IN_UNITS * known.scene.unit
-        inwardness = known.guess.inwardness[known.guess.lineages[scene.nearest], scene.gene]
-        before[scene.rows] = np.column_stack([known.guess.free, np.tanh(scene.least_gaps[:, 0]), inwardness])
+        scaled, radius = known.scaled, radius or _RADIUS_IN_UNITS * known.scaled.unit
+        inwardness = known.guess.inwardness[known.guess.lineages[scaled.nearest], scaled.gene]
+        before[scaled.rows] = np.column_stack([known.guess.free, np.tanh(scaled.least_gaps[:, 0]), inwardness])
     radius = radius or _USUAL_RADIUS
     centres = _peaks(view.molecules.coords[:, :2], before[:, 0] ** 2 * view.molecules.counts, radius, crowding)
     if not len(centres):
         return None
     assignment = _scored(_with_seeds(view, centres, _SEED * radius), model)
-    scene, pairs = assignment.scene, assignment.pairs
-    n_known = len(scene.radii) - len(centres)
+    scaled, pairs = assignment.scaled, assignment.pairs
+    n_known = len(scaled.radii) - len(centres)
     ours = slice(pairs.starts[n_known], None)
     molecule, seed = pairs.molecule[ours], pairs.cells()[ours] - n_known
-    weights, held = assignment.guess.chance[ours] * scene.weight[molecule], scene.holder[molecule] >= 0
+    weights, held = assignment.guess.chance[ours] * scaled.weight[molecule], scaled.holder[molecule] >= 0
 
     # A seed is described by the means of its pairs' features, in its disc and outside it.
     features = np.concatenate(list(assignment.features(np.ones(len(before), bool), n_known)))
-    described = np.column_stack([features, before[scene.rows[molecule]]])
-    columns = [np.full(len(centres), len(centres) / len(scene.radii))]
+    described = np.column_stack([features, before[scaled.rows[molecule]]])
+    columns = [np.full(len(centres), len(centres) / len(scaled.radii))]
     for part in (weights * held, weights * ~held):
         total = np.bincount(seed, part, len(centres))
         sums = label_sums(part[:, None] * described, seed, len(centres))
         columns += [np.log1p(total), sums / (total[:, None] + 0.1)]
     owner = np.where(assignment.guess.chance[ours] > reassign.MIN_PROBABILITY, seed, -1)
-    extents = extents_of(view.molecules.coords[scene.rows[molecule]], owner, centres)
+    extents = extents_of(view.molecules.coords[scaled.rows[molecule]], owner, centres)
     return Seeds(centres, radius, extents, np.column_stack(columns).astype(np.float32))
 
 
 def _find(
-    view: View, model: SlideModel, *, radius: float | None, crowding: float, min_probability: float
+    view: CellBlock, model: SlideModel, *, radius: float | None, crowding: float, min_probability: float
 ) -> tuple | None:
     seeds = propose(view, model, radius=radius, crowding=crowding)
     if seeds is None:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from spotfield._core.cells.blocks import View
+from spotfield._core.cells.blocks import CellBlock
 from spotfield._core.cells.candidates import pair_up
 from spotfield._core.geometry.hulls import reach_of
 
 
-def nearest_segments(view: View, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def nearest_segments(view: CellBlock, reach: float) -> tuple[np.ndarray, np.ndarray]:
     """By molecule: its segment or else the nearest in x and y, and the distance; -1 and infinity beyond `reach`."""
     coords, n_segments = view.molecules.coords[:, :2], len(view.hulls)
     corner = np.array([axis.min(initial=view.box[2 + k]) for k, axis in enumerate(coords.T)])

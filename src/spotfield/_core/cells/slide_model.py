@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.blocks import Segmentation, View, views
+from spotfield._core.cells.blocks import CellBlock, Segmentation, views
 from spotfield._core.cells.nearest import nearest_segments
-from spotfield._core.cells.scene import reaches_of
+from spotfield._core.cells.scaled import reaches_of
 from spotfield._core.geometry.hulls import centres_of, merge_hulls, radii_of
 from spotfield._core.model.counting import count_matrix, with_columns
 from spotfield._core.model.tissue import Typed
@@ -34,7 +34,7 @@ class SlideModel(NamedTuple):
     same_reach: bool  #: whether all cells have that reach, rather than one that follows their size
 
 
-def _count_cores(view: View) -> tuple[np.ndarray, sparse.csr_array, np.ndarray]:
+def _count_cores(view: CellBlock) -> tuple[np.ndarray, sparse.csr_array, np.ndarray]:
     """The cells whose middle lies in the view's box, the counts in their segments and rims, and those middles."""
     first, hulls, _ = view.whole_cells()
     cells, centres, molecules = view.cell[first], centres_of(hulls), view.molecules

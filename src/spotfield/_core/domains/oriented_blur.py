@@ -17,7 +17,7 @@ _MAX_STRETCH = 3.0
 _FULL_COHERENCE = 1 / 3
 # Squared Mahalanobis distance at which a kernel ends.
 _CUTOFF = 5.0
-_BINS_A_THREAD = 4000
+_BINS_PER_THREAD = 4000
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _apply(
     def add_up(part: slice) -> None:
         _gather(padded, rows.ravel(), places[part], kernels[part], starts, steps, weights, sums[part])
 
-    on_cores(add_up, shares_of(len(values), _BINS_A_THREAD))
+    on_cores(add_up, shares_of(len(values), _BINS_PER_THREAD))
     return sums[:, : values.shape[1]]
 
 

@@ -29,7 +29,7 @@ from spotfield._core.vectors.neighbors import neighbor_matrix
 
 _EM_STEPS = 2
 #: A marker differs by this fold, and by more the more a state's genes drift from place to place, up to the last.
-_LEAST_FOLD, _FOLD_A_DRIFT, _MOST_FOLD = 1.25, 7.0, 3.0
+_LEAST_FOLD, _FOLD_PER_DRIFT, _MOST_FOLD = 1.25, 7.0, 3.0
 _FIRST_EFFICIENCY = 3.0  # the most of a difference between whole samples that is put down to efficiency at first
 
 
@@ -61,7 +61,7 @@ class Fit:
         return relabel(counts, labels, _EM_STEPS)
 
     def _keep_confirmed(self, candidates: np.ndarray, dispersion: np.ndarray) -> None:
-        fold = min(_LEAST_FOLD + _FOLD_A_DRIFT * self.drift, _MOST_FOLD)
+        fold = min(_LEAST_FOLD + _FOLD_PER_DRIFT * self.drift, _MOST_FOLD)
         self.labels = self._settled(prune(self.units, candidates, dispersion, fold, self.known))
         self._level()
 

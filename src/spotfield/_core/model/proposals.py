@@ -9,7 +9,7 @@ from spotfield._core.runtime.cores import on_cores
 from spotfield._core.vectors.groups import k_means, label_sums, nearest_centroid
 from spotfield._core.vectors.neighbors import principal_axes
 
-_UNITS_A_PART, _MOST_PARTS = 40, 8
+_UNITS_PER_PART, _MOST_PARTS = 40, 8
 _MOST_UNITS, _MOST_GENES = 1500, 1500  # of one state that are looked at
 _LARGEST_RESIDUAL = 4.0  # so that one burst of one gene sets no direction
 _MEMBER_NATS = 2.0  # of evidence from a known type's markers that make a unit a candidate for it
@@ -25,7 +25,7 @@ def look_inside(counts: sparse.csr_array, labels: np.ndarray, seed: int) -> np.n
 
     def cut(state: int) -> tuple[np.ndarray, np.ndarray]:
         rng, rows = np.random.default_rng([seed, state]), np.flatnonzero(labels == state)
-        n_parts = min(2 + len(rows) // _UNITS_A_PART, scale * _MOST_PARTS)
+        n_parts = min(2 + len(rows) // _UNITS_PER_PART, scale * _MOST_PARTS)
         rows = rows[:: 1 + len(rows) // (scale**2 * _MOST_UNITS)]
         residuals = _residuals(counts[rows], profiles, profiles[state])
         points = residuals @ principal_axes(residuals, n_parts, rng)

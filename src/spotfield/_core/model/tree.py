@@ -9,7 +9,7 @@ from spotfield._core.vectors.groups import label_sums, number_by_size
 
 #: Types differ more than one state does from place to place: by this share of the drift or by this much at most,
 #: weighed as in `build_tree`.
-_DRIFTS_A_TYPE, _ALWAYS_A_TYPE = 0.28, 0.05
+_TYPE_GAP_IN_DRIFTS, _SURE_TYPE_GAP = 0.28, 0.05
 #: And they differ by this chi² a molecule, which the nucleus and the cytoplasm of one cell do not.
 _WITHIN_A_CELL = 0.1
 #: Lineages are this far apart in chi² a molecule or, in a tissue of near relatives, this share of its usual distance.
@@ -37,7 +37,7 @@ def build_tree(
     for step in range(n - 1):
         distances = 4 * (np.diag(products) + np.diag(products)[:, None] - 2 * products)
         heights = distances * np.sqrt(np.outer(shares, shares) / (shares + shares[:, None]))
-        heights /= min(_DRIFTS_A_TYPE * drift + 1e-3, _ALWAYS_A_TYPE)
+        heights /= min(_TYPE_GAP_IN_DRIFTS * drift + 1e-3, _SURE_TYPE_GAP)
         heights = np.minimum(heights, distances / _WITHIN_A_CELL)
         by_name = np.where(names == names[:, None], heights, np.maximum(heights, 1 + heights / 1000))
         heights = np.where(np.outer(names != "", names != ""), by_name, heights)

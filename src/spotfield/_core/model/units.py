@@ -22,7 +22,7 @@ from spotfield._core.runtime.tasks import run, task
 SPACING = 3.6
 #: µm. A slide is sampled by squares, so that each unit has its neighbours. They are small enough to catch a nerve.
 SQUARE = 128
-_PIXELS_A_SPACING = 5
+_PIXELS_PER_SPACING = 5
 _SMOOTHING = 0.3  # spacings; wide enough for one peak a cell
 _CENTRING_ROUNDS = 3
 _TOUCHING = 1.6  # spacings: the first ring of neighbours
@@ -169,13 +169,13 @@ def _units_of_squares(
     near: Neighborhood, *, corners: np.ndarray, spacing: float, recoding: np.ndarray, n_genes: int
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """Voronoi cells around the densest places. A square has those whose centres lie in it."""
-    size, halo = spacing / _PIXELS_A_SPACING, _TOUCHING * spacing
+    size, halo = spacing / _PIXELS_PER_SPACING, _TOUCHING * spacing
     entries, places, n_units = [], [], 0
     for corner in corners:
         molecules = near.gather((*(corner - halo), *(corner + SQUARE + halo)))
         pixels, first, image = _rasterise(molecules.coords, molecules.counts, size)
         axes = (0, 1, 2)[-molecules.coords.shape[1] :]
-        density = ndimage.gaussian_filter(image, _SMOOTHING * _PIXELS_A_SPACING, mode="constant", axes=axes).ravel()
+        density = ndimage.gaussian_filter(image, _SMOOTHING * _PIXELS_PER_SPACING, mode="constant", axes=axes).ravel()
         occupied = np.flatnonzero(image)
         owner, centres = _share_out_pixels(image, occupied[np.argsort(-density[occupied], kind="stable")])
         centres = ((centres + first + 0.5) * size)[:, ::-1][:, : len(axes)]
@@ -202,7 +202,7 @@ def _rasterise(coords: np.ndarray, counts: np.ndarray, size: float) -> tuple[np.
 @kernel
 def _claim_balls(owner: np.ndarray, nearest: np.ndarray, centres: np.ndarray, only_if_free: bool) -> int:
     """Give each centre (z, y, x) the pixels within a spacing of it that have no nearer one. Returns their number."""
-    n_units, reach = 0, _PIXELS_A_SPACING
+    n_units, reach = 0, _PIXELS_PER_SPACING
     for index in range(len(centres)):
         z, y, x = centres[index, 0], centres[index, 1], centres[index, 2]
         if only_if_free and owner[int(z), int(y), int(x)] >= 0:
@@ -223,7 +223,7 @@ def _share_out_pixels(image: np.ndarray, ranked: np.ndarray) -> tuple[np.ndarray
     masses = image.ravel()[ranked].astype(float)
     moments = centres.T * masses
     for step in range(_CENTRING_ROUNDS):
-        owner, nearest = np.full(image.shape, -1, np.int32), np.full(image.shape, _PIXELS_A_SPACING**2, np.float32)
+        owner, nearest = np.full(image.shape, -1, np.int32), np.full(image.shape, _PIXELS_PER_SPACING**2, np.float32)
         n_units = _claim_balls(owner, nearest, centres, step == 0)
         units = owner.ravel()[ranked] + 1
         totals, *sums = (np.bincount(units, one, n_units + 1)[1:] for one in (masses, *moments))

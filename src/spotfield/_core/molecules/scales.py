@@ -57,7 +57,7 @@ def sample_of(values: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairCounts:
     """Pairs of molecules that share a square, for each of `_SIDES`, in windows of a slide."""
 
     any_genes: np.ndarray
@@ -67,11 +67,11 @@ class Pairs:
     n_candidates: float = 0.0
 
     @classmethod
-    def none(cls) -> Pairs:
+    def none(cls) -> PairCounts:
         return cls(np.zeros(len(_SIDES)), np.zeros(len(_SIDES)))
 
     @classmethod
-    def count(cls, x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> Pairs:
+    def count(cls, x: np.ndarray, y: np.ndarray, genes: np.ndarray) -> PairCounts:
         """In the window around the middle row."""
         if not (n_all := len(x)):
             return cls.none()
@@ -84,8 +84,8 @@ class Pairs:
         same_gene = np.array([_n_pairs(genes * _WINDOW**2 + square) for square in squares])
         return cls(any_genes, same_gene, len(x), len(x) * n_all * len(x) / max(len(inside), 1))
 
-    def __add__(self, other: Pairs) -> Pairs:
-        return Pairs(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: PairCounts) -> PairCounts:
+        return PairCounts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def why_pixels(self, n_all: int) -> str | None:
         """Two molecules are likelier to be of one gene if they lie in one cell. In pixels, that ends too far out."""
@@ -117,13 +117,13 @@ class Clues:
     whole_axes: frozenset[str]
     #: Of x and of y.
     samples: tuple[np.ndarray, ...]
-    pairs: Pairs
+    pairs: PairCounts
 
     @classmethod
     def of(cls, axes: Sequence[np.ndarray], genes: np.ndarray | None) -> Clues:
         """Of x, y and perhaps z. Pairs are counted if the rows' gene codes are given."""
         whole = frozenset(name for name, values in zip("xyz", axes, strict=False) if is_whole(values))
-        pairs = Pairs.none() if genes is None else Pairs.count(axes[0], axes[1], genes)
+        pairs = PairCounts.none() if genes is None else PairCounts.count(axes[0], axes[1], genes)
         return cls(len(axes[0]), whole, (sample_of(axes[0]), sample_of(axes[1])), pairs)
 
     @classmethod
@@ -132,7 +132,7 @@ class Clues:
             sum(part.n_rows for part in parts),
             frozenset.intersection(*(part.whole_axes for part in parts)),
             tuple(np.concatenate([part.samples[axis] for part in parts]) for axis in range(2)),
-            sum((part.pairs for part in parts), Pairs.none()),
+            sum((part.pairs for part in parts), PairCounts.none()),
         )
 
     def why_not_microns(self) -> str | None:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from spotfield._core.cells.blocks import Ledger, Segmentation, Totals, View, views
+from spotfield._core.cells.blocks import CellBlock, RowResults, Segmentation, Totals, views
 from spotfield._core.molecules.tiles import Tiles
 from spotfield._core.paper import sparcle
 from spotfield._core.runtime.tasks import keep, share, task
 
 
-def _paper_step(view: View, state: tuple | None, model: tuple, *, min_probability: float, **options: Any) -> tuple:
+def _paper_step(view: CellBlock, state: tuple | None, model: tuple, *, min_probability: float, **options: Any) -> tuple:
     """Try the molecules that are still dangling. The state is their rows, and how many have been assigned so far."""
     gaussians, clusters, centroids = model
     molecules = view.molecules
@@ -44,12 +44,12 @@ def _paper_step(view: View, state: tuple | None, model: tuple, *, min_probabilit
     return rows, segment, probability, [*history, molecules.counts[rows].sum(dtype=float)]
 
 
-def _enter_paper(view: View, state: tuple, *, ledger: Ledger) -> Any:
+def _enter_paper(view: CellBlock, state: tuple, *, row_results: RowResults) -> Any:
     rows, chosen, chance, history = state
     segment, probability = view.segment.copy(), np.ones(len(view.segment), np.float32)
     segment[rows], probability[rows] = chosen, chance
     fixed = view.segment >= 0
-    return ledger.enter(view, segment, fixed=fixed, probability=probability, earlier=history[:-1])
+    return row_results.enter(view, segment, fixed=fixed, probability=probability, earlier=history[:-1])
 
 
 def published(
@@ -71,9 +71,11 @@ def published(
         gaussians = sparcle.fit_clusters(counts, clustering=clustering, labels=types, rng=seed)
         model = share((replace(gaussians, clusters=np.zeros(0)), gaussians.clusters, centroids))
         steps = [task(_paper_step, view, state, model, **options) for view, state in zip(blocks, states, strict=True)]
-        states, ledger = keep(steps, f"Reassigning molecules, round {iteration + 1}"), Ledger(tiles)
-        entries = [task(_enter_paper, view, state, ledger=ledger) for view, state in zip(blocks, states, strict=True)]
-        totals = Totals(ledger, entries, counts.shape, "Counting molecules")
+        states, row_results = keep(steps, f"Reassigning molecules, round {iteration + 1}"), RowResults(tiles)
+        entries = [
+            task(_enter_paper, view, state, row_results=row_results) for view, state in zip(blocks, states, strict=True)
+        ]
+        totals = Totals(row_results, entries, counts.shape, "Counting molecules")
         if iteration + 1 < n_iterations:
             counts = totals.counts()
     return totals

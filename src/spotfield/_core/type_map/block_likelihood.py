@@ -25,7 +25,7 @@ from spotfield._core.field.type_channels import (
 from spotfield._core.geometry.grid import Grid, Window
 from spotfield._core.molecules.shards import Molecules, Neighborhood
 from spotfield._core.type_map.calibration import Calibration, one_pass_signs, sharpened_signs
-from spotfield._core.type_map.sharpening import Kin, Layout, Occupied, believe, decide, find_occupied
+from spotfield._core.type_map.sharpening import BlockLayout, Kin, Occupied, believe, decide, find_occupied
 from spotfield._core.type_map.surroundings import apply_prior, state_shares
 
 
@@ -125,7 +125,7 @@ class BlockMapper:
             return labels, found[1:]
         self.pixels.move(block.grown(recipe.margin * recipe.factor))
         cells.move(Window(*(edge // recipe.factor for edge in self.pixels.window)))
-        layout, places = Layout.of(cells.shape, recipe.factor), cells.pixels(molecules.coords)
+        layout, places = BlockLayout.of(cells.shape, recipe.factor), cells.pixels(molecules.coords)
         in_cell = cells.layer("molecules", clear=True)
         add_to_pixels(in_cell.ravel(), places, molecules.counts)
         crowding = self._density(in_cell, "crowding", _CROWDING_WIDTH)
@@ -164,7 +164,7 @@ class BlockMapper:
         return (height * np.exp(-np.arange(3) / (2 * sigma**2))).astype(np.float32)
 
     def _sharpened(
-        self, molecules: Molecules, crowding: np.ndarray, usual: float, layout: Layout
+        self, molecules: Molecules, crowding: np.ndarray, usual: float, layout: BlockLayout
     ) -> tuple[np.ndarray, np.ndarray, Occupied]:
         """The beliefs around the occupied pixels and their own, from the cells' first ones in the layer "pooled"."""
         recipe, n_lanes = self.recipe, len(self.offsets)

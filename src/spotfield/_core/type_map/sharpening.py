@@ -25,7 +25,7 @@ from spotfield._core.runtime.simd import (
 )
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     planes: int
     height: int  # in cells
     width: int
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     shares: np.ndarray
 
     @classmethod
-    def of(cls, shape: tuple[int, int, int], factor: int) -> Layout:
+    def of(cls, shape: tuple[int, int, int], factor: int) -> BlockLayout:
         position = (np.arange(max(shape[1:]) * factor) + 0.5) / factor - 0.5
         return cls(*shape, factor, np.floor(position).astype(np.int32), (position % 1).astype(np.float32))
 
@@ -63,7 +63,7 @@ class Occupied(NamedTuple):
     shares: np.ndarray  # across and along
 
 
-def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: Layout) -> Occupied:
+def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: BlockLayout) -> Occupied:
     """From the molecules in each pixel and the crowding of each cell. The outermost cells must be empty."""
     n = np.count_nonzero(in_pixel > 0) + 1
     found = Occupied(
@@ -79,7 +79,7 @@ def find_occupied(in_pixel: np.ndarray, crowding: np.ndarray, layout: Layout) ->
 def _fill_occupied(
     in_pixel: np.ndarray,
     crowding: np.ndarray,
-    layout: Layout,
+    layout: BlockLayout,
     columns: np.ndarray,
     numbers: np.ndarray,
     molecules: np.ndarray,
@@ -168,7 +168,7 @@ class Kin(NamedTuple):
 def decide(
     layer: np.ndarray,
     tissue: np.ndarray,
-    layout: Layout,
+    layout: BlockLayout,
     margin: int,
     offsets: np.ndarray,
     kin: Kin,

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from spotfield._core.molecules.scales import Clues, Pairs, sample_of
+from spotfield._core.molecules.scales import Clues, PairCounts, sample_of
 from spotfield._core.molecules.vendors import LOW_QUALITY, MIN_QV, clean_name, is_control
 from spotfield._core.molecules.vendors import as_text as as_text
 from spotfield._elements.points.columns import Roles
@@ -125,7 +125,9 @@ class Batch:
     def clues(self, *, with_pairs: bool) -> Clues:
         """What the points' own coordinates tell of their units."""
         clues, whole = Clues.of(self._axes, None), self.partition or self
-        return replace(clues, pairs=Pairs.count(whole._axes[0], whole._axes[1], whole.codes)) if with_pairs else clues
+        return (
+            replace(clues, pairs=PairCounts.count(whole._axes[0], whole._axes[1], whole.codes)) if with_pairs else clues
+        )
 
     def marks(self) -> np.ndarray:
         """For one row in 32, chosen by its place: x, y, whether it is nuclear or -1, and its field of view."""

@@ -25,7 +25,7 @@ _SMALLEST_PIXEL = 0.05
 
 
 @dataclass(frozen=True)
-class Units:
+class LengthUnits:
     """µm per unit on x, y and z."""
 
     scale: tuple[float, ...]
@@ -79,7 +79,7 @@ def _check_not_converted(sdata: SpatialData, key: str, density: Record) -> None:
                 )
 
 
-def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] | None, ndim: int) -> Units:
+def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] | None, ndim: int) -> LengthUnits:
     """The units of points: as given, else as an earlier step was given, else as the reader marked them."""
     if given is None:
         given = _used_before(sdata, keys)
@@ -87,7 +87,7 @@ def resolve(sdata: SpatialData, keys: list[str], given: float | Sequence[float] 
             logger.info(f"Taking `microns_per_unit={given}` from an earlier step")
     if given is None:
         marked = min(("".join(notes(sdata, "microns").get(key, "")) for key in keys), key=len)
-        return Units((1.0, 1.0, 1.0), marked)
+        return LengthUnits((1.0, 1.0, 1.0), marked)
     values = check_scale(given)
     x, y, z = np.resize(values, 3).tolist()
-    return Units((x, y, z), "xyz" if len(values) == 3 else "xy")
+    return LengthUnits((x, y, z), "xyz" if len(values) == 3 else "xy")

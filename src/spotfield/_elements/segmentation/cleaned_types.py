@@ -22,7 +22,7 @@ from spotfield._elements.store.record import Record
 _MOST_GROUPS = 1000
 
 
-class Sample(NamedTuple):
+class CountedSample(NamedTuple):
     """One table, and all the cells of its slide."""
 
     source: Record
@@ -63,10 +63,12 @@ def is_our_typing(sources: Sequence[Record], models: Sequence[NamedModel], colum
 
 
 def fitted_models(
-    samples: Sequence[Sample], genes: list[str], given: pd.Categorical | None, seed: int
+    samples: Sequence[CountedSample], genes: list[str], given: pd.Categorical | None, seed: int
 ) -> list[NamedModel]:
     """One model for all samples: that of the `given` types, or else of those that their cells show."""
-    parts = [Part(with_columns(cells.counts, cells.genes, len(genes)), cells.census.centres) for _, _, cells in samples]
+    parts = [
+        Part(with_columns(cells.counts, cells.genes, len(genes)), cells.summary.centres) for _, _, cells in samples
+    ]
     if given is None:
         named = NamedModel.of_cells(parts, genes, seed)
     else:
@@ -77,16 +79,18 @@ def fitted_models(
     return [NamedModel(named.typed.of_sample(at), genes, named.names) for at in range(len(samples))]
 
 
-def type_sample(sample: Sample, model: NamedModel, genes: list[str], column: str | None) -> tuple[Typing, np.ndarray]:
+def type_sample(
+    sample: CountedSample, model: NamedModel, genes: list[str], column: str | None
+) -> tuple[Typing, np.ndarray]:
     """The types of the table's rows, where `column` overrules the molecules; and the lineages of all cells."""
     (_, part, cells), typed = sample, model.on(genes)
-    types, others = np.zeros(len(cells.census.sizes), int), np.setdiff1d(np.arange(cells.counts.shape[0]), part.rows)
-    places = part.table.obsm.get("spatial", cells.census.centres[part.rows])
+    types, others = np.zeros(len(cells.summary.sizes), int), np.setdiff1d(np.arange(cells.counts.shape[0]), part.rows)
+    places = part.table.obsm.get("spatial", cells.summary.centres[part.rows])
     typing = typed.type_cells(part.taken_rows(cells.counts), np.asarray(places))
     if column is not None:
         labels = pd.Index(model.names).get_indexer(part.table.obs[column].astype("string"))
         typing = typing._replace(types=np.where(labels >= 0, labels, typing.types))
     types[part.rows] = typing.types
     if len(others):
-        types[others] = typed.type_cells(cells.counts[others], cells.census.centres[others]).types
+        types[others] = typed.type_cells(cells.counts[others], cells.summary.centres[others]).types
     return typing, typed.lineages[types.clip(0)]

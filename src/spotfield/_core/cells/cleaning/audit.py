@@ -23,12 +23,12 @@ def audit(
     before: sparse.csr_array, after: sparse.csr_array, by_source: sparse.csr_array, model: Model
 ) -> tuple[np.ndarray, np.ndarray]:
     """Targets by sources: the share of molecules that the model finds foreign, and the part that the counts retain."""
-    lineages, sizes, profiles = model.lineages, model.census.sizes, model.leaks.profiles
+    lineages, sizes, profiles = model.lineages, model.summary.sizes, model.leaks.profiles
     n = len(profiles)
     shares = label_sums(by_source, lineages, n) / np.maximum(np.bincount(lineages, sizes, n), 1e-9)[:, None]
     filled = np.flatnonzero(sizes > 0)
-    rows = filled[np.argsort(model.census.draws(0)[filled], kind="stable")[:_MOST_CELLS]]
-    nearest = filled[neighbors_of(model.census.centres[filled], model.census.centres[rows])]
+    rows = filled[np.argsort(model.summary.draws(0)[filled], kind="stable")[:_MOST_CELLS]]
+    nearest = filled[neighbors_of(model.summary.centres[filled], model.summary.centres[rows])]
     exposure, left = np.zeros((len(rows), n)), np.zeros_like(shares)
     np.add.at(exposure, (np.arange(len(rows))[:, None], lineages[nearest]), sizes[nearest])
     for target in np.unique(lineages[rows]):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
-from spotfield._core.cells.blocks import View
-from spotfield._core.cells.cleaning.census import Census
+from spotfield._core.cells.blocks import CellBlock
+from spotfield._core.cells.cleaning.summary import CellSummary
 from spotfield._core.runtime.kernels import kernel
 from spotfield._core.runtime.sorting import counting_order
 
@@ -39,7 +39,7 @@ def joined(parts: Sequence[Exposed]) -> Exposed:
 
 
 def expose(
-    view: View, census: Census, lineages: np.ndarray, wanted: np.ndarray
+    view: CellBlock, summary: CellSummary, lineages: np.ndarray, wanted: np.ndarray
 ) -> tuple[Exposed, np.ndarray, np.ndarray]:
     """Those of the `wanted` cells that have a molecule in the block, their numbers, and their molecules' rows."""
     cells, cell = view.cells_of(view.segment)
@@ -55,9 +55,9 @@ def expose(
     nearest = np.zeros((0, 1), int)
     if len(chosen):
         ranks = np.arange(min(_NEIGHBORS + 1, len(seen))) + 1
-        nearest = seen[cKDTree(census.centres[seen]).query(census.centres[chosen], ranks)[1]]
+        nearest = seen[cKDTree(summary.centres[seen]).query(summary.centres[chosen], ranks)[1]]
     sources, far, near = _shares(
-        starts, molecules.coords[rows], chosen, nearest, lineages, lineages[seen].max(initial=0) + 1, *census
+        starts, molecules.coords[rows], chosen, nearest, lineages, lineages[seen].max(initial=0) + 1, *summary
     )
     weight = molecules.counts[rows].astype(np.float32)
     heights = _heights(starts, molecules["depth"][rows]) if "depth" in molecules.columns else np.zeros_like(weight)

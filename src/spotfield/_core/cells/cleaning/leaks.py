@@ -18,9 +18,9 @@ from spotfield._core.vectors.groups import label_sums
 
 _HEIGHTS, _HEIGHT_STEP = 5, 0.45  # standard deviations
 _ROUNDS = 40
-_HASTE, _LONGEST_STRIDE, _LONGEST_STEP = 1.5, 50.0, 0.4
+_STRIDE_GROWTH, _LONGEST_STRIDE, _LONGEST_STEP = 1.5, 50.0, 0.4
 _FIRST_RATE = 0.5
-_FAR_A_NEAR = 1.5  # the most that the usual far rate may be; it is 0.2 to 0.9 in real tissue
+_MOST_FAR_OVER_NEAR = 1.5  # the most that the usual far rate may be; it is 0.2 to 0.9 in real tissue
 _PRIOR_MOLECULES = 10.0  # that a pair's rates, or a gene's own share, must outweigh
 _MOST_MOBILE = 1.5  # how many times more or less readily than others a gene may leak
 # Remnants are judged on most of a source's molecules, once the rates have nearly settled.
@@ -30,7 +30,7 @@ _ANCHOR_SHARE, _LAST_ROUNDS = 0.85, 10
 _MOST_KEPT, _FOREIGN_FOLD = 0.3, 2.5
 _SURE_RATE = 0.1  # if the usual near rate shows that the slide has leaks at all. It is 0.5 to 0.9 in real tissue
 # It may always keep this many times what it has far from the source, which is under this share of the surroundings.
-_ROOM, _NEXT_TO_NONE = 1.1, 0.01
+_OWN_MARGIN, _NEGLIGIBLE_SHARE = 1.1, 0.01
 _LEAST_OWN = 0.001  # of any gene's count
 # A leak has all of its source's genes in proportion. A gene at this many times its part is the lineage's response.
 _RESPONSE = 1.4
@@ -133,7 +133,7 @@ def _shares_met(exposed: Exposed, n_lineages: int) -> np.ndarray:
 def _far_from_source(exposed: Exposed, raw: np.ndarray) -> np.ndarray:
     """Lineages by genes: the frequency in those cells that have none of the gene's richest lineage around them."""
     is_far, source = np.ones((len(exposed.lineage), len(raw)), bool), raw.argmax(axis=0)
-    cells, slots = np.nonzero(exposed.far > _NEXT_TO_NONE)
+    cells, slots = np.nonzero(exposed.far > _NEGLIGIBLE_SHARE)
     is_far[cells, exposed.sources[cells, slots]] = False
     cell, seen = np.repeat(np.arange(len(is_far)), exposed.lengths), np.zeros_like(raw)
     np.add.at(seen, (exposed.lineage[cell], exposed.gene), exposed.weight * is_far[cell, source[exposed.gene]])
@@ -150,7 +150,9 @@ class _Fit:
         self.raw, self.profiles = raw, without_admixture(raw, _shares_met(exposed, len(raw)))
         self.responses = np.zeros_like(raw)
         is_foreign = (self.profiles < _MOST_KEPT * raw) & (raw.max(axis=0) > _FOREIGN_FOLD * raw)
-        self.ceilings = np.where(is_foreign, np.maximum(_MOST_KEPT * raw, _ROOM * _far_from_source(exposed, raw)), 1)
+        self.ceilings = np.where(
+            is_foreign, np.maximum(_MOST_KEPT * raw, _OWN_MARGIN * _far_from_source(exposed, raw)), 1
+        )
         self.mobility, self.by_height = np.ones(raw.shape[1]), np.ones(_HEIGHTS)
         self.rates, self.usual = np.full((len(raw), len(raw), 2), _FIRST_RATE), np.full(2, _FIRST_RATE)
         self._strides, self._steps = np.ones_like(self.rates), np.zeros_like(self.rates)
@@ -195,7 +197,7 @@ class _Fit:
         self.usual = (attributed.sum(axis=(0, 1)) + 1e-3) / ((predicted / self.rates).sum(axis=(0, 1)) + 1e-3)
         steps = _steps(self.rates / self.usual, attributed, predicted)
         # EM creeps where genes tell little, so a rate strides out for as long as it keeps its direction.
-        longer = np.minimum(self._strides * _HASTE, _LONGEST_STRIDE)
+        longer = np.minimum(self._strides * _STRIDE_GROWTH, _LONGEST_STRIDE)
         self._strides, self._steps = np.where(steps * self._steps > 0, longer, 1 + self._strides / 4), steps
         self.rates = self.rates * np.exp((self._strides * steps).clip(-_LONGEST_STEP, _LONGEST_STEP))
 
@@ -207,7 +209,7 @@ def fit_leaks(exposed: Exposed, pooled: np.ndarray, local_excess: np.ndarray) ->
     for done in range(_ROUNDS):
         fit.improve(exposed, remnants=done >= _ROUNDS - _LAST_ROUNDS)
     # Cells also resemble their surroundings without any leak. Only a rise towards their edges proves one.
-    fit.rates[..., 1] *= min(_FAR_A_NEAR * fit.usual[0] / fit.usual[1], 1)
+    fit.rates[..., 1] *= min(_MOST_FAR_OVER_NEAR * fit.usual[0] / fit.usual[1], 1)
     return fit.leaks()
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
-from spotfield._core.cells.blocks import View
-from spotfield._core.cells.cleaning.census import Census
+from spotfield._core.cells.blocks import CellBlock
 from spotfield._core.cells.cleaning.exposure import Exposed, expose, joined
 from spotfield._core.cells.cleaning.leaks import Leaks, fit_leaks
+from spotfield._core.cells.cleaning.summary import CellSummary
 from spotfield._core.model.evidence import neighbors_of
 from spotfield._core.runtime.arrays import frequencies
 from spotfield._core.runtime.tasks import run, share, task
@@ -26,36 +26,36 @@ class Cells(NamedTuple):
 
     blocks: Sequence[Delayed]  #: views with the halo of `exposure`
     counts: sparse.csr_array
-    census: Census
+    summary: CellSummary
     genes: np.ndarray  #: where its genes stand among those of all slides
 
 
 class Model(NamedTuple):
     """What all blocks of one slide share."""
 
-    census: Census
+    summary: CellSummary
     lineages: np.ndarray  #: by cell
     leaks: Leaks
 
 
-def _sampled(view: View, known: tuple[Census, np.ndarray, np.ndarray], *, recoding: np.ndarray) -> Exposed:
-    census, lineages, wanted = known
+def _sampled(view: CellBlock, known: tuple[CellSummary, np.ndarray, np.ndarray], *, recoding: np.ndarray) -> Exposed:
+    summary, lineages, wanted = known
     cells, here = view.cell[wanted[view.cell]], np.zeros(len(wanted), bool)
-    here[cells] = view.holds(census.centres[cells])
-    exposed = expose(view, census, lineages, here)[0]
+    here[cells] = view.holds(summary.centres[cells])
+    exposed = expose(view, summary, lineages, here)[0]
     return exposed._replace(gene=recoding[exposed.gene])
 
 
 def _neighbors_counts(slide: Cells, lineages: np.ndarray, sampled: np.ndarray, pooled: np.ndarray) -> np.ndarray:
     """Lineages by genes, for the foreign neighbours of the `sampled` cells: [their counts, those of average ones]."""
-    census, n_lineages = slide.census, len(pooled)
-    filled = np.flatnonzero(census.sizes > 0)
-    neighbors = filled[neighbors_of(census.centres[filled], census.centres[sampled])]
+    summary, n_lineages = slide.summary, len(pooled)
+    filled = np.flatnonzero(summary.sizes > 0)
+    neighbors = filled[neighbors_of(summary.centres[filled], summary.centres[sampled])]
     targets = np.broadcast_to(lineages[sampled, None], neighbors.shape)
     is_foreign = lineages[neighbors] != targets
     pairs = targets[is_foreign], neighbors[is_foreign]
     met = sparse.csr_array((np.ones(is_foreign.sum()), pairs), (n_lineages, len(lineages)))
-    by_source = label_sums((met.T * census.sizes[:, None]).tocsr(), lineages, n_lineages).T
+    by_source = label_sums((met.T * summary.sizes[:, None]).tocsr(), lineages, n_lineages).T
     return np.array([(met @ slide.counts).toarray(), by_source @ frequencies(pooled[:, slide.genes])])
 
 
@@ -76,10 +76,12 @@ def fit_models(slides: Sequence[Cells], lineages: Sequence[np.ndarray], n_lineag
     chances, tasks = _FITTED_MOLECULES / roots.sum() / roots, []
     around = np.full((2, *pooled.shape), _PRIOR_COUNT)
     for slide, own in zip(slides, lineages, strict=True):
-        sampled = slide.census.draws(seed + 1) < chances[own]
-        around[..., slide.genes] += _neighbors_counts(slide, own, sampled & (slide.census.sizes > 0), pooled)
-        known = share((slide.census, own, sampled))
+        sampled = slide.summary.draws(seed + 1) < chances[own]
+        around[..., slide.genes] += _neighbors_counts(slide, own, sampled & (slide.summary.sizes > 0), pooled)
+        known = share((slide.summary, own, sampled))
         tasks += [task(_sampled, view, known, recoding=slide.genes.astype(np.uint16)) for view in slide.blocks]
     with serial_blas():
-        leaks = fit_leaks(joined(list(run(tasks, "Measuring leaks"))), pooled, _local_excess(*around, pooled))
-    return [Model(slide.census, own, leaks.of(slide.genes)) for slide, own in zip(slides, lineages, strict=True)]
+        leaks = fit_leaks(
+            joined(list(run(tasks, "Measuring leaks"))), pooled, _local_excess(around[0], around[1], pooled)
+        )
+    return [Model(slide.summary, own, leaks.of(slide.genes)) for slide, own in zip(slides, lineages, strict=True)]

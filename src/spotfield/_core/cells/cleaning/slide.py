@@ -7,7 +7,7 @@ import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
-from spotfield._core.cells.blocks import OUTCOME_BYTES, Ledger, View
+from spotfield._core.cells.blocks import OUTCOME_BYTES, CellBlock, RowResults
 from spotfield._core.cells.cleaning.exposure import Exposed, expose
 from spotfield._core.cells.cleaning.model import Model
 from spotfield._core.cells.cleaning.weighing import weigh
@@ -18,12 +18,12 @@ from spotfield._core.runtime.spool import Spool, unspool
 from spotfield._core.runtime.tasks import run, share, task
 
 
-def _weighed(view: View, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:
-    exposed, cells, rows = expose(view, model.census, model.lineages, np.broadcast_to(True, len(model.lineages)))
+def _weighed(view: CellBlock, model: Model) -> tuple[Exposed, np.ndarray, np.ndarray, np.ndarray]:
+    exposed, cells, rows = expose(view, model.summary, model.lineages, np.broadcast_to(True, len(model.lineages)))
     return exposed, cells, rows, weigh(exposed, model.leaks)
 
 
-def _leaked(view: View, model: Model, *, spool: Spool) -> Any:
+def _leaked(view: CellBlock, model: Model, *, spool: Spool) -> Any:
     exposed, cells, rows, foreign = _weighed(view, model)
     foreign *= (exposed.weight * view.core[rows])[:, None]
     cell = np.repeat(np.arange(len(cells), dtype=np.int32), exposed.lengths)
@@ -59,9 +59,9 @@ def without_leaks(counts: sparse.csr_array, leaked: sparse.csr_array) -> sparse.
     return after
 
 
-def enter_own_chances(view: View, model: Model, *, ledger: Ledger) -> Any:
+def enter_own_chances(view: CellBlock, model: Model, *, row_results: RowResults) -> Any:
     """Enter each molecule's cell, with the probability that it is that cell's own."""
     _, _, rows, foreign = _weighed(view, model)
     chances = np.ones(len(view.segment), np.float32)
     chances[rows] = np.clip(1 - foreign.sum(axis=1), 0, 1)
-    return ledger.enter(view, view.segment, fixed=np.zeros(len(chances), bool), probability=chances)
+    return row_results.enter(view, view.segment, fixed=np.zeros(len(chances), bool), probability=chances)

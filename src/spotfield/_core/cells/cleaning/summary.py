@@ -7,7 +7,7 @@ import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
-from spotfield._core.cells.blocks import OUTCOME_BYTES, View
+from spotfield._core.cells.blocks import OUTCOME_BYTES, CellBlock
 from spotfield._core.cells.counts import Tally, assemble
 from spotfield._core.model.counting import count_matrix
 from spotfield._core.runtime.draws import draws_at
@@ -17,7 +17,7 @@ from spotfield._core.runtime.tasks import run, task
 _FEW_MOLECULES = 5.0  # a cell with this many is taken to be half-way between its own width and the usual one
 
 
-class Census(NamedTuple):
+class CellSummary(NamedTuple):
     """By cell. Empty cells lie at the origin."""
 
     sizes: np.ndarray  #: molecules
@@ -29,7 +29,7 @@ class Census(NamedTuple):
         return draws_at((self.centres * 16).astype(np.int64), seed)
 
 
-def _survey(view: View, *, spool: Spool) -> tuple[Any, np.ndarray]:
+def _survey(view: CellBlock, *, spool: Spool) -> tuple[Any, np.ndarray]:
     cells, cell = view.cells_of(np.where(view.core, view.segment, -1))
     molecules = view.molecules
     counts = count_matrix(cell, molecules.genes, molecules.counts, (len(cells), view.n_genes))
@@ -38,7 +38,7 @@ def _survey(view: View, *, spool: Spool) -> tuple[Any, np.ndarray]:
     return spool.put(Tally(cells, counts), 8 * counts.nnz), np.column_stack(moments)
 
 
-def take_census(blocks: Sequence[Delayed], shape: tuple[int, int]) -> tuple[sparse.csr_array, Census]:
+def summarise_cells(blocks: Sequence[Delayed], shape: tuple[int, int]) -> tuple[sparse.csr_array, CellSummary]:
     """The counts, cells by genes, and their summary."""
     spool = Spool(OUTCOME_BYTES)
     parts = list(run([task(_survey, view, spool=spool) for view in blocks], "Counting molecules"))
@@ -51,4 +51,4 @@ def take_census(blocks: Sequence[Delayed], shape: tuple[int, int]) -> tuple[spar
     variances = np.maximum(means[:, -1] - (centres**2).sum(axis=1), 0) / centres.shape[1]
     usual = sizes @ variances / max(sizes.sum(), 1e-9)
     variances = (sizes * variances + _FEW_MOLECULES * usual) / (sizes + _FEW_MOLECULES)
-    return assemble(lambda: (unspool(held) for held, _ in parts), shape), Census(sizes, centres, variances)
+    return assemble(lambda: (unspool(held) for held, _ in parts), shape), CellSummary(sizes, centres, variances)

@@ -22,7 +22,7 @@ _FAR = 5.0  # units: the gap from a segment that is out of reach
 _HASH_STEPS = np.sqrt([2e6, 3e6, 5e6, 7, 11, 13])
 
 
-class Scene(NamedTuple):
+class ScaledBlock(NamedTuple):
     """Lengths are in units: the median distance of a molecule from the middle of the nearest cell."""
 
     unit: float  #: µm
@@ -47,7 +47,9 @@ def reaches_of(radii: np.ndarray, limit: float) -> np.ndarray:
     return np.minimum(np.maximum(_REACH_IN_RADII * np.maximum(radii, np.median(radii)), _LEAST_REACH), limit)
 
 
-def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reaches: np.ndarray) -> tuple[Scene, Pairs]:
+def scale_block(
+    molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reaches: np.ndarray
+) -> tuple[ScaledBlock, Pairs]:
     """`holder` is by molecule, and `hulls` and `reaches` are by cell, in µm."""
     places, corner, rows = _in_fixed_order(molecules, holder)
     gene, weight, holder = molecules.genes[rows], molecules.counts[rows].astype(np.float32), holder[rows]
@@ -69,7 +71,7 @@ def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reach
     raster = np.bincount(pixel, weight, shape[0] * shape[1]).reshape(shape).astype(np.float32)
     density = ndimage.gaussian_filter(raster, 1, truncate=2.0)
     small, large = np.quantile(radii, [0.1, 0.9])
-    scene = Scene(
+    scaled = ScaledBlock(
         unit=unit,
         rows=rows,
         places=places,
@@ -86,7 +88,7 @@ def set_scene(molecules: Molecules, holder: np.ndarray, hulls: np.ndarray, reach
         depth=(weight[near].sum(dtype=float) + 1) / max(np.count_nonzero(np.bincount(nearest[near])), 1),
         unevenness=(large - small) / (large + small + 1e-9),
     )
-    return scene, pairs
+    return scaled, pairs
 
 
 def _in_fixed_order(molecules: Molecules, holder: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
