@@ -132,7 +132,10 @@ def test_map_lies_on_the_molecules_in_the_stored_colors(sdata):
     obs = sdata["cell_types_table"].obs
     legend = {text.get_text() for text in ax.get_legend().get_texts()}
     assert legend == set(obs["cell_type"].astype(str) + ": " + obs["markers"].astype(str))
-    assert legend_colors(sf.pl.domains(sdata)) == stored_colors(sdata["domains_table"], "domain")
+    domains = sdata["domains_table"]
+    captions = domains.obs["domain"].astype(str) + " (" + domains.obs["suggested_name"].astype(str) + "?)"
+    stored = stored_colors(domains, "domain").values()
+    assert legend_colors(sf.pl.domains(sdata)) == dict(zip(captions, stored, strict=True))
 
 
 def test_layers_render_through_spatialdata_plot(sdata):
