@@ -13,7 +13,7 @@ import spotfield as sf
 def compile_ahead() -> None:
     """Nothing waits for it: numba's cache takes each kernel whole, and any that is missing is compiled when needed.
 
-    Once all are compiled, it is over before the main process has read its input.
+    It runs on later uses too, and then only loads the kernels for a tiny tissue.
     """
     multiprocessing.get_context("fork").Process(target=_analyse_a_few_cells, daemon=True).start()
 

@@ -75,7 +75,7 @@ def export_geojson(
     systems = matrices(sdata[key])
     if coordinate_system is None and (coordinate_system := shared_system(systems)) != "global":
         logger.info(f"Writing {key!r} in the coordinate system {coordinate_system!r}, or in the pixels of its image")
-        systems = {name: _to_pixels(sdata, name) @ matrix for name, matrix in systems.items()}
+        systems = {name: _to_pixels(sdata, name) @ systems[name] for name in systems.keys() & {coordinate_system}}
     if coordinate_system not in systems:
         raise ValueError(
             f"{key!r} is not in the coordinate system {coordinate_system!r} but in {listed(list(systems))}."

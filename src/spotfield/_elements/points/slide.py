@@ -38,6 +38,7 @@ from spotfield._settings import logger, settings
 # By slide and by the columns that they carry. Only a small slide is kept in several forms.
 _latest: dict[tuple[str, str], Tiles] = {}
 _SMALL_ROWS = 15_000_000
+_PLAIN = "plain"  # the recipe of tiles with no further columns
 _MOST_COMPARED = 1000  # values of a column that may name samples
 _holding: ContextVar[str | None] = ContextVar("holding", default=None)
 
@@ -50,8 +51,9 @@ def holding_tiles() -> Iterator[None]:
         yield
     finally:
         _holding.reset(token)
-        for name in () if _holding.get() else list(_latest):
-            if name[0] != next(reversed(_latest), name)[0]:
+        names = [] if _holding.get() else list(_latest)
+        for name in names:
+            if name[0] != names[-1][0]:
                 _latest.pop(name, None)
 
 
@@ -186,7 +188,7 @@ class Slide:
 
     @cached_property
     def _sorted(self) -> Tiles:
-        return self._once(None, lambda: self._tile(self.batches(n_parts=self._parts_for_all_cores())))
+        return self._once(_PLAIN, lambda: self._tile(self.batches(n_parts=self._parts_for_all_cores())))
 
     def tiles_with(
         self, extra: Callable[..., Columns], *inputs: Any, columns: Sequence[str] = (), recipe: Any = None
@@ -196,11 +198,10 @@ class Slide:
         `row` numbers all input rows from 0. `Tiles.batches` has one entry for each partition. Given a `recipe` that
         tells these columns from any others, later steps can use the same tiles.
         """
-        return self._once(
-            recipe or uuid.uuid4(), lambda: self._tile(self.batches(columns), extra, inputs), bool(recipe)
-        )
+        return self._once(recipe, lambda: self._tile(self.batches(columns), extra, inputs))
 
-    def _once(self, recipe: Any, sort: Callable[[], Tiles], worth_keeping: bool = True) -> Tiles:
+    def _once(self, recipe: Any, sort: Callable[[], Tiles]) -> Tiles:
+        """Tiles with no `recipe` are never kept."""
         rows = [(_state_of(one), self.roles[key], self.placements[key].tolist()) for key, one in self.points.items()]
         client = getattr(active_client(), "id", None)
         name = repr((rows, self.units, self.ndim, self.genes, client, settings.memory_budget)), repr(recipe)
@@ -209,7 +210,7 @@ class Slide:
         if not _holding.get():
             _forget_all_but_small(name[0])
         tiles = sort()
-        if recipe is None or (worth_keeping and _is_small(tiles)):
+        if recipe == _PLAIN or (recipe is not None and _is_small(tiles)):
             _latest[name] = tiles
             for points in self.points.values():
                 weakref.finalize(points, _latest.pop, name, None)
